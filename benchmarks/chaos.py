@@ -17,7 +17,7 @@ from typing import Any
 
 from benchmarks.reporting import parser, show
 from clanker.storage.run import RunFolder
-from tests.support.commands import QUICK, Command, clanker
+from tests.support.commands import Command, clanker, twin_flags
 from tests.support.hub import Hub
 from tests.support.runs import documents, logged, status, write_jsonl
 
@@ -25,7 +25,7 @@ PHASES = ("restore", "step", "save", "upload")
 _REPO = "chaos/run"
 _STEPS_PER_KILL = 6
 _WIPE_EVERY = 10
-_SHAPE = [*QUICK, "--d-model", "64", "--d-ff", "256", "--n-layers", "2", "--seq-len", "64"]
+_SHAPE = ["--d-model", "64", "--d-ff", "256", "--n-layers", "2", "--seq-len", "64"]
 
 
 def instrument(trace: str, last_step: int) -> None:
@@ -67,16 +67,7 @@ class Chaos:
         self.run = self.box / "checkpoints/tiny"
         self.steps = _STEPS_PER_KILL * (kills + 1)
         corpus = write_jsonl(scratch / "corpus.jsonl", documents())
-        self.command = [
-            "launch",
-            *_SHAPE,
-            "--source",
-            corpus,
-            "--vocab-size",
-            300,
-            "--steps",
-            self.steps,
-        ]
+        self.command = ["launch", *twin_flags(corpus), *_SHAPE, "--steps", self.steps]
         self.mirror = [
             "--hf-repo",
             _REPO,

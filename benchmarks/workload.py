@@ -18,6 +18,10 @@ from clanker.training.engine import Engine
 _WEB_MEDIAN, _WEB_SIGMA = 630, 1.0  # log-normal, for a mean of about a thousand tokens
 
 
+def web_lengths(rng: np.random.Generator, count: int) -> np.ndarray:
+    return np.ceil(rng.lognormal(np.log(_WEB_MEDIAN), _WEB_SIGMA, count)).astype(int)
+
+
 @dataclass(frozen=True)
 class Workload:
     recipe: Recipe
@@ -33,7 +37,7 @@ class Workload:
         """At all mask rates, as the baseline's are."""
         rng, edges = np.random.default_rng(step), np.arange(0, self.tokens + 1, self.recipe.seq_len)
         if self.packed:
-            ends = rng.lognormal(np.log(_WEB_MEDIAN), _WEB_SIGMA, self.tokens).cumsum().astype(int)
+            ends = web_lengths(rng, self.tokens).cumsum()
             edges = np.union1d(edges, ends[ends < self.tokens])
         tokens = torch.from_numpy(rng.integers(self.vocab_size - 1, size=self.tokens))
         lengths, generator = torch.from_numpy(np.diff(edges)), torch.Generator().manual_seed(step)

@@ -5,11 +5,13 @@ Torch only. Nothing here knows of files, clocks, ranks or clouds.
 
 from .attention import Spans, dense_attention, flash_attention, span_attention
 from .config import NetworkConfig
+from .cpu import cpu_operations
 from .denoiser import Denoiser
 from .initialization import initialize
 from .kernels import Kernels
 from .network import Network
 from .objective import Batch, Masking, causal_batch, cut_spans, diffusion_batch
+from .positions import stretch_positions
 from .sampler import Decoding, Query, Sampling, causal_decoder, decode, diffusion_decoder
 
 __all__ = [
@@ -25,6 +27,7 @@ __all__ = [
     "Spans",
     "causal_batch",
     "causal_decoder",
+    "cpu_operations",
     "cut_spans",
     "decode",
     "dense_attention",
@@ -33,4 +36,5 @@ __all__ = [
     "flash_attention",
     "initialize",
     "span_attention",
+    "stretch_positions",
 ]

@@ -5,19 +5,22 @@ stays between them, so their shapes depend on the token count alone, never on th
 """
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .attention import Spans
 from .config import NetworkConfig
 from .kernels import Kernels
-from .rope import rotate
 
 
-def project(x: Tensor, dtype: torch.dtype, *layers: nn.Linear) -> Tensor:
-    """Several projections of `x` as one matrix product in `dtype`."""
-    weights = [layer.weight.to(dtype) for layer in layers]
-    return F.linear(x.to(dtype), torch.cat(weights) if len(weights) > 1 else weights[0])
+def project(x: Tensor, how: Kernels, *layers: nn.Linear) -> Tensor:
+    """Several projections of `x` as one matrix product."""
+    weights = [layer.weight.to(how.dtype) for layer in layers]
+    joined = torch.cat(weights) if len(weights) > 1 else weights[0]
+    return how.operations.linear(x.to(how.dtype), joined)
+
+
+def normalize(x: Tensor, how: Kernels, norm: nn.Module) -> Tensor:
+    return how.operations.norm(x, norm.weight, norm.eps or 0) if isinstance(norm, nn.RMSNorm) else x
 
 
 class SelfAttention(nn.Module):
@@ -52,28 +55,28 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, spans: Spans, how: Kernels) -> Tensor:
         """`x` is [tokens, d_model]."""
-        q, k, v = how.fuse(_before_attention)(self, x, cos, sin, how.dtype)
+        q, k, v = how.fuse(_before_attention)(self, x, cos, sin, how)
         attended = how.attention(q, k, v, spans).flatten(1).contiguous()
-        return how.fuse(_after_attention)(self, x, attended, how.dtype)
+        return how.fuse(_after_attention)(self, x, attended, how)
 
 
 def _before_attention(
-    block: Block, x: Tensor, cos: Tensor, sin: Tensor, dtype: torch.dtype
+    block: Block, x: Tensor, cos: Tensor, sin: Tensor, how: Kernels
 ) -> tuple[Tensor, Tensor, Tensor]:
-    layer = block.self_attn
-    qkv = project(block.input_layernorm(x), dtype, layer.q_proj, layer.k_proj, layer.v_proj)
+    layer, normed = block.self_attn, normalize(x, how, block.input_layernorm)
+    qkv = project(normed, how, layer.q_proj, layer.k_proj, layer.v_proj)
     q, k, v = qkv.unflatten(1, (sum(layer.heads), -1)).split(layer.heads, dim=1)
     # Normalized and rotated in the residual's type, then narrowed: the kernel wants equal types.
-    q = rotate(layer.q_norm(q.to(x.dtype)), cos, sin).to(dtype)
-    k = rotate(layer.k_norm(k.to(x.dtype)), cos, sin).to(dtype)
+    q = how.operations.rotate(normalize(q.to(x.dtype), how, layer.q_norm), cos, sin).to(how.dtype)
+    k = how.operations.rotate(normalize(k.to(x.dtype), how, layer.k_norm), cos, sin).to(how.dtype)
     group = layer.heads[0] // layer.heads[1]
     if group > 1:
         k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
     return q, k, v.contiguous()
 
 
-def _after_attention(block: Block, x: Tensor, attended: Tensor, dtype: torch.dtype) -> Tensor:
-    x = x + project(attended, dtype, block.self_attn.o_proj)
-    normed = block.post_attention_layernorm(x)
-    gate, up = project(normed, dtype, block.mlp.gate_proj, block.mlp.up_proj).chunk(2, dim=1)
-    return x + project(F.silu(gate) * up, dtype, block.mlp.down_proj)
+def _after_attention(block: Block, x: Tensor, attended: Tensor, how: Kernels) -> Tensor:
+    x = x + project(attended, how, block.self_attn.o_proj)
+    normed = normalize(x, how, block.post_attention_layernorm)
+    gated = how.operations.swiglu(project(normed, how, block.mlp.gate_proj, block.mlp.up_proj))
+    return x + project(gated, how, block.mlp.down_proj)

@@ -51,22 +51,22 @@ class _WeightedLoss(torch.autograd.Function):
         weights = weights.to(head.dtype)
         loss = head.new_zeros(())
         grad_hidden = torch.empty_like(hidden)
-        grad_head = torch.zeros_like(matrix, dtype=head.dtype)
+        grad_head: Tensor | None = None
         score = _score_in_place if how.compiler is None else how.fuse(_score)
         step = chunk_rows(hidden.device)
         for start in range(0, len(hidden), step):
             rows = slice(start, start + step)
-            logits = hidden[rows] @ matrix.T
+            logits = how.operations.linear(hidden[rows], matrix)
             logits[:, mask_id].fill_(-torch.inf)
             logits[:, vocab_size:].fill_(-torch.inf)
             chunk_loss, grad_logits = score(logits, targets[rows], weights[rows])
             loss += chunk_loss
-            torch.mm(grad_logits, matrix, out=grad_hidden[rows])
-            if grad_head.dtype == how.dtype:
-                grad_head.addmm_(grad_logits.T, hidden[rows])
-            else:
-                grad_head += grad_logits.T @ hidden[rows]
-        ctx.save_for_backward(grad_hidden, grad_head[:vocab_size])
+            grad_hidden[rows] = how.operations.linear(grad_logits, matrix.T)
+            part = how.operations.weight_gradient(grad_logits, hidden[rows])
+            grad_head = part.to(head.dtype) if grad_head is None else grad_head.add_(part)
+            del logits, grad_logits, part  # before the next chunk's are made
+        grad_head = torch.zeros_like(head) if grad_head is None else grad_head[:vocab_size]
+        ctx.save_for_backward(grad_hidden, grad_head)
         return loss
 
     @staticmethod
@@ -88,9 +88,6 @@ def _score(logits: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Te
 def _score_in_place(logits: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     """The same as `_score`, in the fewest passes over memory when nothing is fused."""
     wide, index = logits.to(weights.dtype), targets[:, None]
-    wide -= wide.amax(dim=1, keepdim=True)
-    chosen = wide.gather(1, index)
-    total = wide.exp_().sum(dim=1, keepdim=True)
-    wide *= weights[:, None] / total
-    wide.scatter_add_(1, index, -weights[:, None])
-    return ((total.log() - chosen)[:, 0] * weights).sum(), wide.to(logits.dtype)
+    chosen = torch.log_softmax(wide, dim=1, out=wide).gather(1, index)
+    wide.exp_().mul_(weights[:, None]).scatter_add_(1, index, -weights[:, None])
+    return -(chosen[:, 0] * weights).sum(), wide.to(logits.dtype)

@@ -3,6 +3,8 @@
 They are drawn on the CPU, so that every device and rank starts from the same ones.
 """
 
+import math
+
 import torch
 
 from .config import NetworkConfig
@@ -14,6 +16,7 @@ _QK_GAIN = 2.0  # at 1, QK-norm leaves a small head too flat to single out one p
 _AIM = 5.0  # how far the aimed part of a query or key outweighs its random part
 _SLOWEST_USEFUL_SPEED = 0.02  # radians per position
 _FARTHEST_NEIGHBOUR = 4
+_AIMED_SHARE = 0.5  # of the layers. With all of them aimed, a model is slow to learn retrieval
 
 
 @torch.no_grad()
@@ -43,7 +46,7 @@ def _scaled_std(name: str, config: NetworkConfig) -> float:
 
 
 def _aim_heads_at_neighbours(network: Network) -> None:
-    """Start each head looking at one nearby position, which otherwise takes long to learn.
+    """Start the first layers' heads looking at one neighbour each, which is slow to learn.
 
     All embeddings get one constant coordinate. Queries and keys turn it into vectors that RoPE
     lines up at the head's own offset, and nothing else reads it.
@@ -59,10 +62,11 @@ def _aim_heads_at_neighbours(network: Network) -> None:
     angles = offsets[:, None] * speeds
     queries = torch.cat([heights * angles.cos(), heights * angles.sin()], dim=1).flatten()
     keys = torch.cat([heights, torch.zeros_like(heights)]).repeat(config.n_kv_heads)
+    aimed = tuple(f"layers.{index}." for index in range(math.ceil(config.n_layers * _AIMED_SHARE)))
     for name, weight in network.named_parameters():
-        if name.endswith(("q_proj.weight", "k_proj.weight")):
+        if name.startswith(aimed) and name.endswith(("q_proj.weight", "k_proj.weight")):
             weight[:, 0] = queries if "q_proj" in name else keys
-        elif name.endswith(("q_norm.weight", "k_norm.weight")):
+        elif name.startswith(aimed) and name.endswith(("q_norm.weight", "k_norm.weight")):
             weight.fill_(_QK_GAIN)
-        elif name.endswith(("v_proj.weight", "gate_proj.weight", "up_proj.weight")):
+        elif name.endswith("proj.weight"):
             weight[:, 0] = 0

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from .attention import Spans
-from .block import Block
+from .block import Block, normalize
 from .config import NetworkConfig
 from .head import chunk_rows, weighted_loss
 from .kernels import Kernels
@@ -59,13 +59,21 @@ class Network(nn.Module):
                 x = checkpoint(block, *inputs, use_reentrant=False, preserve_rng_state=False)
             else:
                 x = block(x, cos, sin, spans, how)
-        return self.norm(x.index_select(0, wanted))
+        return normalize(x.index_select(0, wanted), how, self.norm)
 
     def logits(self, hidden: Tensor, how: Kernels) -> Tensor:
         """[positions, vocab_size], with the mask token ruled out."""
-        logits = F.linear(hidden.to(how.dtype), self.head.to(how.dtype)).to(hidden.dtype)
+        logits = how.operations.linear(hidden.to(how.dtype), self.head.to(how.dtype))
         logits[:, self.config.mask_id] = -torch.inf
-        return logits
+        return logits.to(hidden.dtype)
+
+    @torch.no_grad()
+    def sharpen(self, factor: float) -> None:
+        """Multiply every attention logit. It is done in the weights, so an export has it too."""
+        suffix = "q_norm.weight" if self.config.qk_norm else "q_proj.weight"
+        for name, weight in self.named_parameters():
+            if factor != 1 and name.endswith(suffix):
+                weight.mul_(factor)
 
     @torch.no_grad()
     def losses(self, batch: Batch, how: Kernels) -> Tensor:

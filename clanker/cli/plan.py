@@ -9,6 +9,7 @@ from clanker.data.options import PrepOptions
 from clanker.gpus import DEFAULT_GPU, parse_gpu
 from clanker.options import PATH, POSITIVE, option
 from clanker.planning.estimate import Machine, Plan
+from clanker.planning.long_data import shortage
 from clanker.planning.telling import as_table, best_of, comparison, long_form
 from clanker.recipe.budget import Budget
 from clanker.recipe.options import BudgetOptions, RecipeOptions
@@ -65,12 +66,15 @@ def command(
         plans = [plan_for(replace(asked, size=name), plan.budget) for name in sizes]
     best = best_of(plans).recipe.size if plans and plan.budget.unit == "hours" else None
     comparing = asked.size is None and bool(plans)
+    warning = shortage(plan.recipe, meta) if meta else None
     if output.json:
         table = (
             {"sizes": [as_table(p, hours) for p in plans]} if comparing else as_table(plan, hours)
         )
-        print_json({**table, "best_size": best})
+        print_json({**table, "best_size": best, "warning": warning})
         return
     print(comparison(plans, hours) if comparing else long_form(plan, hours))
+    if warning:
+        print(warning)
     if best and (comparing or best != plan.recipe.size):
         print(f"By the Quokka scaling law, {best} gives the best model for this budget.")

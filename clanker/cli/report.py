@@ -34,5 +34,6 @@ def command(names: tuple[str, ...], options: ReportOptions) -> None:
             views.append(RunView(status_of(newest.run, newest, events, running=False), events))
     folder = places[0].path if isinstance(places[0], RunFolder) else Path()
     out = options.out or folder / "report.html"
+    out.parent.mkdir(parents=True, exist_ok=True)
     out.write_text(render(views), encoding="utf-8", errors="replace")
     print(printable(f"The report is in {out}."))

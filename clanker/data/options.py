@@ -8,6 +8,7 @@ import click
 from clanker.options import COUNT, POSITIVE, Lines, flag, option
 
 DEFAULT_SOURCE = "hf:HuggingFaceFW/fineweb-edu:sample-10BT"
+LEAST_LONG_SHARE = 0.05  # of the tokens, that a long-context stage draws on
 BUILTIN_SOURCE = "builtin:python"
 DEFAULT_SCALE = 4.0
 DEFAULT_VOCAB_SIZE = 65_536

@@ -80,6 +80,9 @@ class TokenStream:
             start, count = start + last - first, count - (last - first)
         return np.concatenate(tokens, dtype=np.int64), np.concatenate(lengths)
 
+    def document_lengths(self) -> np.ndarray:
+        return np.concatenate([np.diff(shard.ends, prepend=0) for shard in self._shards])
+
     def documents(self) -> Iterator[np.ndarray]:
         """Each document's tokens, end-of-text included."""
         for shard in self._shards:

@@ -6,13 +6,13 @@ models with one tokenizer meet the very same masks, whatever their seeds and rec
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from clanker.model import Batch, Kernels, Masking, Network, cut_spans, diffusion_batch
+from clanker.model import Batch, Kernels, Masking, Network, Spans, cut_spans, diffusion_batch
 
 FEWEST_SPANS = 256  # a shorter text is masked several times over
 _MASK_SEED = 0
@@ -59,6 +59,11 @@ class Exam:
         generator = torch.Generator().manual_seed(seed)
         batch = diffusion_batch(text, lengths, mask_id, Masking(), generator)
         return cls(text, batch, seq_len, repeats)
+
+    def within(self, longest: int) -> Batch:
+        """The same text and masks, with attention cut into shorter spans."""
+        lengths = cut_spans(torch.tensor(self.batch.spans.lengths), longest)
+        return replace(self.batch, spans=Spans.of(lengths))
 
     def span_losses(self, losses: Tensor) -> Tensor:
         """Each span's mean over its masked positions."""

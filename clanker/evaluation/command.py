@@ -90,7 +90,7 @@ def _bound(model: LanguageModel, options: EvalOptions) -> tuple[Table, str]:
     losses = model.span_losses(exam)
     bound = exam.bound(losses, model.tokenizer.byte_lengths())
     table, lines = dataclasses.asdict(bound), [_in_words(bound)]
-    if text.folder and model.files.shares_tokenizer(text.folder.tokenizer_file):
+    if text.folder and text.in_own_tokens:
         stream = text.folder.stream("train")
         counted, _ = stream.read(0, min(len(stream), _UNIGRAM_TOKENS))
         table["unigram"] = unigram_loss(counted, exam.text, model.tokenizer.vocab_size)
@@ -101,7 +101,10 @@ def _bound(model: LanguageModel, options: EvalOptions) -> tuple[Table, str]:
         other = LanguageModel(open_model(options.against), model.network.head.device.type)
         other.files.warn_if_causal()
         paired = model.files.shares_tokenizer(other.files.tokenizer_file)
-        theirs = exam if paired else other.exam(text.documents(other), exam.seq_len, most)
+        theirs = exam
+        if not paired:
+            retokenized = dataclasses.replace(text, in_own_tokens=False).documents(other)
+            theirs = other.exam(retokenized, exam.seq_len, most)
         their_losses = other.span_losses(theirs)
         their_bound = theirs.bound(their_losses, other.tokenizer.byte_lengths())
         table["against"] = dataclasses.asdict(their_bound)
@@ -129,6 +132,7 @@ class Text:
 
     folder: DataFolder | None
     source: str | None
+    in_own_tokens: bool = False  # whether the folder has the model's tokenizer
 
     @classmethod
     def of(cls, model: LanguageModel, options: EvalOptions) -> "Text":
@@ -139,15 +143,15 @@ class Text:
             raise UsageError("The model's own data is not here. Give --data-dir or --text.")
         folder = DataFolder.open(path)
         folder.verify("val")
-        return cls(folder, None)
+        return cls(folder, None, model.files.shares_tokenizer(folder.tokenizer_file))
 
     def documents(self, model: LanguageModel) -> list[np.ndarray]:
-        """In the model's own tokens, whichever tokenizer the folder has."""
+        """In the tokens of the model that this text is for, whichever the folder has."""
         if self.folder is None:
             source, _ = open_local(str(Path(str(self.source)).expanduser()), None)
             return model.documents(map(str, Mixture([source], PrepOptions())))
         documents = list(self.folder.stream("val").documents())
-        if model.files.shares_tokenizer(self.folder.tokenizer_file):
+        if self.in_own_tokens:
             return documents
         theirs = Tokenizer.load(self.folder.tokenizer_file)
         return model.documents(theirs.decode(tokens[:-1]) for tokens in documents)

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ import torch
 from clanker.errors import UsageError
 from clanker.evaluation.bound import Exam, token_losses
 from clanker.inference.language_model import LanguageModel
-from clanker.model import Denoiser, Query, Spans, cut_spans
+from clanker.model import Denoiser, Query
 
 DEPTHS = (0.0, 0.25, 0.5, 0.75, 1.0)
 _KEYS_PER_DEPTH = 4
@@ -46,10 +46,8 @@ def by_length(
 ) -> list[AtLength]:
     """`lengths` rise. Every one meets the same text and the same masks, cut into its own spans."""
     exam, results = Exam.of(windows, lengths[-1], most_tokens, model.tokenizer.mask_id), []
-    whole = torch.tensor(exam.batch.spans.lengths)
     for length in lengths:
-        batch = replace(exam.batch, spans=Spans.of(cut_spans(whole, length)))
-        losses = exam.span_losses(token_losses(model.network, model.how, batch))
+        losses = exam.span_losses(token_losses(model.network, model.how, exam.within(length)))
         results.append((length, *exam.mean_and_stderr(losses)))
     return [
         AtLength(length, nelbo, stderr, nelbo / results[0][1], _retrieval(model, windows, length))

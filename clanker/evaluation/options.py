@@ -48,6 +48,8 @@ class EvalOptions:
         for name, needed in _PART_OF.items():
             if getattr(self, name) is not None and not getattr(self, needed):
                 raise UsageError(f"{flag_name(name)} needs {flag_name(needed)}.")
+        if self.plot and not self.plot.parent.is_dir():
+            raise UsageError(f"--plot: there is no folder {self.plot.parent}.")
         self.rising_lengths()
 
     def rising_lengths(self) -> list[int]:

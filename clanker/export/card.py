@@ -21,7 +21,8 @@ tags: [diffusion-language-model, masked-diffusion]
 
 ## Sampling
 
-    pip install clanker-diffusion
+With clankerDiffusion installed:
+
     clanker sample THIS_MODEL --prompt "Once upon a time"
 
 `transformers` 5.27 or newer loads it with no remote code. Older versions ignore `is_causal: false`

@@ -57,7 +57,9 @@ class Plan:
 
     def tokens_per_second(self, stage: Stage) -> float:
         shape, causal = self.recipe.step_shape(stage), stage.objective == "causal"
-        span = shape.span if shape.row_len > self.recipe.seq_len else min(shape.span, _WEB_SPAN)
+        span: float = min(shape.span, _WEB_SPAN)
+        if shape.row_len > self.recipe.seq_len:  # every other step is on long documents
+            span = (span + shape.span) / 2
         scored = 1.0 if causal else sum(stage.mask_rates) / 2
         flops = step_flops(self.recipe.model, self.vocab_size, 1, scored, span / (1 + causal))
         if (self.fit(stage) or Fit(1, recompute=True)).recompute:

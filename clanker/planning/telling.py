@@ -104,9 +104,10 @@ def _stage_line(plan: Plan, stage: Stage, tokens: float) -> str:
     rates = (
         "" if stage.objective == "causal" else " at rates {:g} to {:g}".format(*stage.mask_rates)
     )
+    spread = f" stretched to {shape.span * stage.stretch:,.0f}" * (stage.stretch > 1)
     micro = f"micro-batch {fit.rows}{', recomputed' * fit.recompute}" if fit else "does not fit"
     return (
-        f"to {stage.until:>4.0%}  {stage.objective}{rates}, span {shape.span:,}, {micro}: "
+        f"to {stage.until:>4.0%}  {stage.objective}{rates}, span {shape.span:,}{spread}, {micro}: "
         f"{_count(tokens)} tokens at {plan.tokens_per_second(stage):,.0f} a second"
     )
 

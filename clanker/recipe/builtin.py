@@ -1,5 +1,6 @@
 """The three built-in recipes: `default`, `plain` and `adapt`."""
 
+import math
 from dataclasses import dataclass, replace
 
 from clanker.recipe.schema import Optimizer, Schedule, Stage
@@ -8,15 +9,17 @@ NAMES = ("default", "plain", "adapt")
 MID_RANGE = (0.15, 0.70)
 
 _TUNED_WIDTH = 128
+_LONG_STAGE_FROM = 0.92
+_MOST_ROWS_JOINED = 4
 
 # For weights from elsewhere. They were trained with AdamW, and at another scale than ours.
 PRETRAINED_OPTIMIZER = Optimizer(
     kind="adamw",
     init="normal",
-    matrix_lr=3e-4,
-    embedding_lr=3e-4,
-    head_lr=3e-4,
-    norm_lr=3e-4,
+    matrix_lr=1.2e-4,
+    embedding_lr=1e-4,
+    head_lr=1e-4,
+    norm_lr=3e-3,
     weight_decay=0.0,
     momentum=0.9,
     betas=(0.9, 0.95),
@@ -38,6 +41,24 @@ def builtin(name: str, size: str, d_model: int) -> Method:
         return _plain(d_model)
     default = _tiny(d_model) if size == "tiny" else _default(d_model)
     return _adapt(default) if name == "adapt" else default
+
+
+def reaching(stages: tuple[Stage, ...], seq_len: int, scale: float) -> tuple[Stage, ...]:
+    """`stages`, ending so that the model works at `scale` times `seq_len`.
+
+    Skips show it the far distances, and joined rows many keys. Sharper attention makes up for the
+    keys that it is still not shown, by the temperature of YaRN (Peng et al., 2023).
+    """
+    if scale <= 1:
+        return stages
+    *earlier, last = stages
+    joined = min(math.isqrt(int(scale)), _MOST_ROWS_JOINED)
+    sharpen = round((1 + 0.1 * math.log(scale)) ** 2, 2)
+    return (
+        *earlier,
+        replace(last, until=_LONG_STAGE_FROM, stretch=scale),
+        replace(last, row_len=joined * seq_len, stretch=scale / joined, sharpen=sharpen),
+    )
 
 
 def _default(d_model: int) -> Method:
@@ -75,8 +96,8 @@ def _tiny(d_model: int) -> Method:
         betas=(0.8, 0.99),
     )
     stages = (
-        Stage(until=0.25, objective="causal", span=16),
-        Stage(until=0.85, mask_rates=MID_RANGE, weighting="flat", span=32),
+        Stage(until=0.10, objective="causal", span=16),
+        Stage(until=0.75, mask_rates=MID_RANGE, weighting="flat", span=32),
         Stage(until=1.0, weighting="flat"),
     )
     return Method(optimizer, Schedule(0.05, decay_from=0.5, decay="linear", floor=0.0), stages)

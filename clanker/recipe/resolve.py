@@ -12,10 +12,10 @@ from typing import Any, Protocol
 from clanker.data.options import PrepOptions
 from clanker.errors import UsageError
 from clanker.options import flag_name, given
-from clanker.recipe.builtin import NAMES, PRETRAINED_OPTIMIZER, builtin
+from clanker.recipe.builtin import NAMES, PRETRAINED_OPTIMIZER, builtin, reaching
 from clanker.recipe.files import read_table
 from clanker.recipe.options import RecipeOptions
-from clanker.recipe.schema import Recipe, Shape
+from clanker.recipe.schema import Recipe, Shape, Stage
 from clanker.recipe.validate import validate
 from clanker.sizes import DEFAULT_SIZE, Size, get_size
 from clanker.tables import Table, from_table, to_table
@@ -70,7 +70,20 @@ def new_recipe(options: RecipeOptions, *, ranks: int = 1, source: Source | None 
         asked = _merge({**inherited, "model": to_table(source.shape)}, asked)
     recipe = from_table(Recipe, _merge(_defaults(asked, ranks), asked), _where(options))
     validate(recipe)
-    return recipe
+    if "stages" in asked or recipe.base == "plain":
+        return recipe
+    stages = reaching(recipe.stages, recipe.seq_len, recipe.model.rope_scale)
+    if "batch" not in asked:
+        stages = tuple(_shared(recipe, stage, ranks) for stage in stages)
+    return dataclasses.replace(recipe, stages=stages)
+
+
+def _shared(recipe: Recipe, stage: Stage, ranks: int) -> Stage:
+    """Joined rows are fewer, and a default batch must still keep every rank busy."""
+    rows = recipe.step_shape(stage).rows
+    if stage.row_len in (None, recipe.seq_len) or rows % ranks == 0:
+        return stage
+    return dataclasses.replace(stage, batch=math.ceil(rows / ranks) * ranks)
 
 
 def check_agrees(stored: Recipe, options: RecipeOptions) -> None:

@@ -1,6 +1,7 @@
 """The recipe: everything that decides what a run learns. docs/recipes.md explains each field."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -95,6 +96,8 @@ class Stage:
     row_len: int | None = None
     batch: int | None = None
     lr_scale: float = 1.0
+    stretch: float = 1.0  # positions skip, so that a span covers up to this many times its length
+    sharpen: float = 1.0  # attention logits are multiplied by this, a little at each step
 
 
 @dataclass(frozen=True)
@@ -133,11 +136,20 @@ class Recipe:
 
     def trained_context(self, progress: float) -> int:
         """The longest distance that the stages up to `progress` have shown the model."""
-        starts = [0.0, *(stage.until for stage in self.stages)]
-        begun = [
-            stage for start, stage in zip(starts, self.stages, strict=False) if start < progress
-        ]
-        return max([self.seq_len, *(self.step_shape(stage).span for stage in begun)])
+        begun = (stage for stage, share in self._shares_done(progress) if share)
+        shown = (round(self.step_shape(stage).span * stage.stretch) for stage in begun)
+        return max([self.seq_len, *shown])
+
+    def sharpening(self, start: float, stop: float) -> float:
+        """What attention logits are multiplied by, as progress goes from `start` to `stop`."""
+        pairs = zip(self._shares_done(start), self._shares_done(stop), strict=True)
+        return math.prod(stage.sharpen ** (after - before) for (stage, before), (_, after) in pairs)
+
+    def _shares_done(self, progress: float) -> Iterator[tuple[Stage, float]]:
+        start = 0.0
+        for stage in self.stages:
+            yield stage, min(max((progress - start) / (stage.until - start), 0), 1)
+            start = stage.until
 
     def lr_scale(self, progress: float) -> float:
         return self.schedule.scale(progress) * self.stage_at(progress).lr_scale

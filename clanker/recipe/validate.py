@@ -50,7 +50,8 @@ def _validate_schedule(schedule: Schedule) -> None:
 
 
 def _validate_stage(stage: Stage, seq_len: int) -> None:
-    _require_positive(stage, "span", "row_len", "batch", "lr_scale")
+    _require_positive(stage, "span", "row_len", "batch", "lr_scale", "sharpen")
+    _require(stage.stretch >= 1, f"stretch must be 1 or more, not {stage.stretch}")
     low, high = stage.mask_rates
     _require(0 <= low <= high <= 1, f"mask_rates must rise within 0 to 1, not be [{low}, {high}]")
     _require(

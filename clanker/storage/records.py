@@ -74,3 +74,7 @@ class CheckpointRecord:
     @property
     def progress(self) -> float:
         return self.pace.progress(self.counters)
+
+    def finishes(self, budget: Budget) -> bool:
+        """Whether its schedule has ended, and `budget` asks for no more."""
+        return self.progress >= 1 and self.counters.spent(budget.unit) >= budget.total

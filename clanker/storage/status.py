@@ -13,6 +13,8 @@ from clanker.storage.metrics import Event, of_kind, read_metrics
 from clanker.storage.records import CheckpointRecord, RunRecord
 from clanker.storage.run import FAILURE_FILE, METRICS_FILE, RunFolder
 
+State = Literal["running", "paused", "finished", "failed"]
+
 _RECENT_METRICS_BYTES = 1_000_000
 _HASHED_BELOW_BYTES = 100e6  # larger checkpoints are judged by their sizes, to answer at once
 _STALL_SECONDS = 600.0
@@ -25,7 +27,7 @@ class Status:
     """`step` and what follows it are those of the newest checkpoint."""
 
     name: str
-    state: Literal["running", "paused", "finished", "failed"]
+    state: State
     step: int
     tokens: int
     progress: float
@@ -86,7 +88,7 @@ def status_of(
     last = steps[-1] if steps else {}
     scores = [e["val_nelbo"] for e in of_kind(events, "validation") if e.get("val_nelbo")]
     step = newest.counters.step if newest else 0
-    finished = newest is not None and newest.progress >= 1 and newest.pace.budget == run.budget
+    finished = newest is not None and newest.finishes(run.budget)
     warnings = [*complaints, *_symptoms(steps, running and not finished)]
     if running and events and events[-1]["event"] == "session":
         warnings = [w for w in warnings if "stalled" not in w]
@@ -96,13 +98,7 @@ def status_of(
         warnings.append(f"{newest.counters.skipped_steps} steps were skipped as not finite.")
     return Status(
         name=run.name,
-        state="running"
-        if running
-        else "finished"
-        if finished
-        else "failed"
-        if failure
-        else "paused",
+        state=_state(running, finished, bool(failure)),
         step=step,
         tokens=newest.counters.tokens if newest else 0,
         progress=newest.progress if newest else 0.0,
@@ -118,6 +114,14 @@ def status_of(
         failure=failure,
         warnings=tuple(warnings),
     )
+
+
+def _state(running: bool, finished: bool, failed: bool) -> State:
+    if running:
+        return "running"
+    if finished:
+        return "finished"
+    return "failed" if failed else "paused"
 
 
 def _symptoms(steps: Sequence[Event], running: bool) -> list[str]:

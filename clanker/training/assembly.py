@@ -41,7 +41,9 @@ def run_session(
 ) -> int:
     """Returns the exit code. Rank 0 alone stays for the last save and upload."""
     engine = build_engine(run, options.session, device, ranks)
-    batches = Batches(run.recipe, data, pin=device.type == "cuda")
+    batches = Batches(
+        run.recipe, data.stream("train"), data.meta.mask_id, pin=device.type == "cuda"
+    )
     rehearse(run, engine, batches, box)
     engine.connect()
     validator = Validator(engine.network, engine.how, data, run.recipe.seq_len, ranks)

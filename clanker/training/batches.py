@@ -4,20 +4,33 @@ Every rank draws the whole step and takes its own rows, so their number changes 
 """
 
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import torch
 
-from clanker.data.folder import DataFolder
-from clanker.model import Batch, Masking, causal_batch, cut_spans, diffusion_batch
+from clanker.data.long_documents import LongDocuments
+from clanker.data.shards import TokenStream
+from clanker.model import (
+    Batch,
+    Masking,
+    causal_batch,
+    cut_spans,
+    diffusion_batch,
+    stretch_positions,
+)
 from clanker.recipe.schema import Recipe, Stage
 from clanker.training.rows import derive_seed, read_row
 
 
 class Batches:
-    def __init__(self, recipe: Recipe, data: DataFolder, *, pin: bool = False) -> None:
+    def __init__(
+        self, recipe: Recipe, stream: TokenStream, mask_id: int, *, pin: bool = False
+    ) -> None:
         self._recipe, self._pin = recipe, pin
-        self._stream, self._mask_id = data.stream("train"), data.meta.mask_id
+        self._stream, self._mask_id = stream, mask_id
+        lengths = {stage.row_len or 0 for stage in recipe.stages}
+        self._long = {n: LongDocuments(stream, n) for n in lengths if n > recipe.seq_len}
         self._pool = ThreadPoolExecutor(1, "prefetch")
         self._ahead: tuple[tuple[Stage, int, int], Future[Batch]] | None = None
 
@@ -37,13 +50,18 @@ class Batches:
     def draw(self, stage: Stage, step: int, first_row: int) -> Batch:
         shape, seed = self._recipe.step_shape(stage), self._recipe.seed
         numbers = range(first_row, first_row + shape.rows)
-        rows = [read_row(self._stream, row, shape.row_len, seed) for row in numbers]
+        # Every other step keeps to the ordinary mix, which long documents alone would make the
+        # model forget (Gao et al., ProLong).
+        stream = self._stream if step % 2 else self._long.get(shape.row_len, self._stream)
+        rows = [read_row(stream, row, shape.row_len, seed) for row in numbers]
         tokens, documents = (torch.from_numpy(np.concatenate(x)) for x in zip(*rows, strict=True))
         lengths = cut_spans(documents, shape.span)
+        generator = torch.Generator().manual_seed(derive_seed("masks", seed, step))
         if stage.objective == "causal":
             batch = causal_batch(tokens, lengths, documents)
         else:
-            generator = torch.Generator().manual_seed(derive_seed("masks", seed, step))
             masking = Masking(stage.mask_rates, flat=stage.weighting == "flat")
             batch = diffusion_batch(tokens, lengths, self._mask_id, masking, generator)
+        if stage.stretch > 1:
+            batch = replace(batch, spans=stretch_positions(batch.spans, stage.stretch, generator))
         return batch.map(torch.Tensor.pin_memory) if self._pin else batch

@@ -39,9 +39,7 @@ class Job:
         """A missing GPU is refused before any data is prepared."""
 
         def provide(wanted: Wanted) -> DataPlan:
-            newest = wanted.history.newest
-            finished = newest and newest.progress >= 1 and newest.pace.budget == wanted.budget
-            if needs_device and not finished:
+            if needs_device and not wanted.is_finished:
                 choose_device(wanted.recipe.size, self.options.session.device, self.gpus)
             return self.provide_data(wanted)
 

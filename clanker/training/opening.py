@@ -15,6 +15,7 @@ from clanker.errors import DamagedError, UsageError
 from clanker.inference.source import ModelFiles, open_model, pin_model_name
 from clanker.log import log
 from clanker.mirror.history import History, open_history
+from clanker.planning.long_data import shortage
 from clanker.recipe.budget import Budget, Counters, Pace
 from clanker.recipe.costs import state_bytes
 from clanker.recipe.files import encode_recipe
@@ -35,6 +36,10 @@ class Wanted:
     budget: Budget
     history: History
     source: ModelFiles | None  # what --init-from names, until there is a checkpoint
+
+    @property
+    def is_finished(self) -> bool:
+        return self.history.newest is not None and self.history.newest.finishes(self.budget)
 
 
 @dataclass(frozen=True)
@@ -68,7 +73,7 @@ class Run:
 
     @property
     def is_finished(self) -> bool:
-        return self.pace.progress(self.counters) >= 1
+        return self.checkpoint is not None and self.checkpoint.record.finishes(self.pace.budget)
 
 
 def open_run(
@@ -85,19 +90,20 @@ def open_run(
         recipe, source = _recipe(history, options, ranks)
         default_budget = Budget("hours", find_size(recipe.size).budget_hours)
         budget = asked_budget or (stored.budget if stored else default_budget)
-        plan = provide_data(Wanted(recipe, budget, history, source))
-        newest, frugal = history.newest, False
-        finished = newest and _is_finished(newest.pace, newest.counters, budget)
-        if not finished:
+        plan = provide_data(wanted := Wanted(recipe, budget, history, source))
+        frugal = False
+        if not wanted.is_finished:
             weights_bytes = 4 * recipe.model.parameters(plan.vocab_size)
             size_bytes, mirrored = state_bytes(recipe, plan.vocab_size), history.target is not None
             frugal = check_room(folder, size_bytes, weights_bytes, plan.new_bytes, mirrored)
         checkpoint, pace = _resume_point(history, recipe, budget)
-        if stored is None or checkpoint is None or pace.progress(checkpoint.record.counters) < 1:
+        if stored is None or checkpoint is None or not checkpoint.record.finishes(pace.budget):
             data = plan.get()
             _check_data(data, stored, source)
             plan.check(data.meta)
             if stored is None:
+                if complaint := shortage(recipe, data.meta):
+                    log.warning("%s", complaint)
                 recipe = replace(recipe, data=data.meta.options)
                 init_from = options.recipe.init_from and pin_model_name(options.recipe.init_from)
                 name = name or run_name_from(folder.path)
@@ -151,11 +157,6 @@ def _recipe(
     return recipe, open_model(stored.init_from) if stored.init_from and not history.newest else None
 
 
-def _is_finished(pace: Pace, counters: Counters, budget: Budget) -> bool:
-    done = pace.progress(counters) >= 1
-    return done and counters.spent(budget.unit) >= budget.total
-
-
 def _resume_point(
     history: History, recipe: Recipe, budget: Budget
 ) -> tuple[Checkpoint | None, Pace]:
@@ -163,7 +164,7 @@ def _resume_point(
     if checkpoint is None:
         return None, Pace(budget)
     record = checkpoint.record
-    if budget == record.pace.budget or _is_finished(record.pace, record.counters, budget):
+    if budget == record.pace.budget or record.finishes(budget):
         return checkpoint, record.pace
     if (spent := record.counters.spent(budget.unit)) >= budget.total:
         raise UsageError(

@@ -9,6 +9,7 @@ import math
 
 import numpy as np
 
+from clanker.data.long_documents import LongDocuments
 from clanker.data.shards import TokenStream
 
 _ROUNDS = 6
@@ -33,7 +34,7 @@ def permute(index: int, count: int, key: int) -> int:
 
 
 def read_row(
-    stream: TokenStream, row: int, row_len: int, seed: int
+    stream: TokenStream | LongDocuments, row: int, row_len: int, seed: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """The row's tokens, and the lengths of the documents, or parts of them, in it."""
     rows_per_epoch = math.ceil(len(stream) / row_len)

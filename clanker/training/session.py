@@ -99,6 +99,8 @@ class Session:
             seconds=counters.seconds + seconds,
             skipped_steps=counters.skipped_steps + outcome.skipped,
         )
+        if not outcome.skipped:
+            self.engine.network.sharpen(self.run.recipe.sharpening(progress, self.progress))
         self._decay_begins |= progress < self.run.recipe.schedule.branch_point <= self.progress
         if self.keeper:
             report = StepReport(

@@ -1,6 +1,7 @@
 """Validation during training. It never changes the weights, and its failure loses nothing."""
 
 import time
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -28,7 +29,7 @@ class Validator:
         self, network: Network, how: Kernels, data: DataFolder, seq_len: int, ranks: Ranks
     ) -> None:
         self._network, self._data, self._seq_len, self._ranks = network, data, seq_len, ranks
-        self._how = Kernels(how.dtype, how.attention)
+        self._how = replace(how, compiler=None, recompute=False)
         self.tokens = max(_SPANS * seq_len, _FEWEST_TOKENS)
         self.seconds: float | None = None
 

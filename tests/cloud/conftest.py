@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.commands import QUICK
+from tests.support.commands import twin_flags
 from tests.support.modal_server import ModalServer
 
 
@@ -14,19 +14,7 @@ def modal(tmp_path):
 @pytest.fixture
 def flags(corpus):
     """The `twin` run, from a file on the laptop."""
-    return [
-        *QUICK,
-        "--source",
-        corpus,
-        "--vocab-size",
-        300,
-        "--steps",
-        20,
-        "--run",
-        "mine",
-        "--hours",
-        0.1,
-    ]
+    return [*twin_flags(corpus), "--run", "mine", "--hours", 0.1]
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import signal
 import pytest
 
 from clanker.recipe.files import read_recipe
-from tests.support.commands import QUICK, Command, clanker
+from tests.support.commands import Command, clanker, twin_flags
 from tests.support.runs import assert_close_weights, documents, last_step, status, write_jsonl
 
 AN_A100 = (
@@ -15,18 +15,7 @@ AN_A100 = (
 
 @pytest.fixture
 def flags(corpus):
-    return [
-        "launch",
-        *QUICK,
-        "--source",
-        corpus,
-        "--vocab-size",
-        300,
-        "--steps",
-        20,
-        "--run",
-        "mine",
-    ]
+    return ["launch", *twin_flags(corpus), "--run", "mine"]
 
 
 @pytest.fixture

@@ -133,3 +133,10 @@ def test_rope_is_still_relative_at_131072():
     speeds = frequencies(96, 1e5, None, CPU)
     cos, sin = rotations(torch.tensor([131_071, 131_070, 1]), speeds, torch.float32)
     torch.testing.assert_close(cos[0] * cos[1] + sin[0] * sin[1], cos[2], atol=1e-6, rtol=0)
+
+
+def test_a_prompt_scores_the_same_alone_and_in_a_ragged_batch():
+    network, batch = small_network(), random_batch([5, 40, 1, 17])
+    alone = [network.losses(batch.part(*edges), Kernels()) for edges in batch.parts(1)]
+    assert len(alone) == 4
+    torch.testing.assert_close(network.losses(batch, Kernels()), torch.cat(alone))

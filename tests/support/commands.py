@@ -16,28 +16,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-SHAPE = [
-    "--size",
-    "tiny",
-    "--d-model",
-    "32",
-    "--n-layers",
-    "1",
-    "--n-heads",
-    "2",
-    "--d-ff",
-    "64",
-    "--seq-len",
-    "32",
-    "--batch",
-    "4",
-]
+SHAPE = ["--size", "tiny", "--d-model", "32", "--n-layers", "1", "--n-heads", "2", "--d-ff", "64"]
+SHAPE += ["--seq-len", "32", "--batch", "4"]
 QUICK = [*SHAPE, "--val-every", "0", "--device", "cpu"]
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     ["torch", "clanker.training.assembly", "clanker.launch.chain", "clanker.data.prepare"]
 )
+
+
+def twin_flags(corpus):
+    """What makes a launcher train the `twin` run."""
+    return [*QUICK, "--source", corpus, "--vocab-size", 300, "--steps", 20]
 
 
 def clean_environment():

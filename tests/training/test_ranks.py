@@ -97,7 +97,7 @@ def test_one_ranks_nan_changes_nothing_on_any(train, run):
 
 
 def test_one_rank_running_out_of_memory_changes_nothing(train, run, twin):
-    short = "if calls > 6 and len(args[1].tokens) > 32: raise torch.OutOfMemoryError()"
+    short = "if calls > 10 and len(args[1].tokens) == 64: raise torch.OutOfMemoryError()"
     hook = before_call("clanker.model:Network.forward", short)
     results = finish(start_ranks(2, *train, hooks={1: hook}))
     assert "micro-batch is now 1" in results[1].ok().err

@@ -1,6 +1,5 @@
 import itertools
 from collections import Counter
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -32,8 +31,7 @@ def test_the_order_of_rows_is_a_permutation(count):
 @pytest.mark.parametrize(("shards", "ranks"), list(itertools.product([1, 2, 7], [1, 2, 3])))
 def test_every_token_comes_once_an_epoch(tmp_path, shards, ranks):
     stream, seen = counting_stream(tmp_path, 315, shards), Counter()
-    data = SimpleNamespace(stream=lambda _: stream, meta=SimpleNamespace(mask_id=999))
-    batches = Batches(new_recipe(RecipeOptions(size="tiny", seq_len=16, batch=4)), data)
+    batches = Batches(new_recipe(RecipeOptions(size="tiny", seq_len=16, batch=4)), stream, 999)
     for step, rank in itertools.product(range(5), range(ranks)):
         rows = Ranks(rank, ranks).share_of(4)
         seen.update(
@@ -56,7 +54,7 @@ def test_each_row_comes_once_per_epoch_across_five_stops_and_three_epochs(train,
     steps = -(-3 * epoch // 16)
     for stop in [*range(1, steps, steps // 5)[:5], steps]:
         flags = ["--seq-len", 256, "--batch", 16, "--steps", steps, "--stop-at-step", stop]
-        clanker(*train, *flags, hook=before_call(STEP, note)).ok()
+        clanker(*train, *flags, "--rope-scale", 1, hook=before_call(STEP, note)).ok()
     rows = np.frombuffer(trace.read_bytes(), np.int64).reshape(-1, 256)
     expected = sorted(stream.read(256 * row, 256)[0].tobytes() for row in range(epoch))
     orders = [[row.tobytes() for row in rows[n * epoch : (n + 1) * epoch]] for n in range(3)]
@@ -114,7 +112,9 @@ def test_the_top_id_survives_prep_and_masking(tmp_path, vocab_size):
         cwd=tmp_path,
     ).ok()
     data = DataFolder.open(tmp_path / "data")
-    batch = Batches(new_recipe(RecipeOptions(size="tiny")), data).draw(Stage(1), 0, 0)
+    batch = Batches(
+        new_recipe(RecipeOptions(size="tiny")), data.stream("train"), data.meta.mask_id
+    ).draw(Stage(1), 0, 0)
     assert data.meta.vocab_size == vocab_size
     assert set(batch.tokens.tolist()) == {vocab_size - 3, vocab_size - 2, vocab_size - 1}
     write_shard(tmp_path / "top", np.array([vocab_size - 1]), np.array([1]), vocab_size)

@@ -1,0 +1,99 @@
+"""Short trainings in memory, through the product's own batches and steps."""
+
+import argparse
+import copy
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from clanker.data.folder import DataFolder
+from clanker.data.options import BUILTIN_SOURCE, PrepOptions
+from clanker.data.prepare import PrepJob, prepare
+from clanker.data.shards import TokenStream
+from clanker.evaluation.bound import Exam, token_losses
+from clanker.inference.loading import network_config
+from clanker.model import Kernels, Network, initialize
+from clanker.recipe.costs import batch_flops
+from clanker.recipe.schema import Recipe
+from clanker.training.batches import Batches
+from clanker.training.engine import Engine
+from clanker.training.hardware import fastest_kernels, inference_kernels
+
+CPU = torch.device("cpu")
+KERNELS = inference_kernels(CPU)
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--corpus", type=Path, required=True, help="with train/ and validation/")
+    parser.add_argument(
+        "--fast",
+        dest="kernels",
+        action="store_const",
+        const=fastest_kernels(None, "bf16", compiled=True),
+        default=KERNELS,
+        help="train compiled and in bf16, as a GPU does; scoring stays in fp32",
+    )
+
+
+def prepare_corpus(corpus: Path, out: Path, vocab_size: int) -> DataFolder:
+    """`corpus` holds the folders train/ and validation/, or is `builtin:python`."""
+    train, validation = str(corpus / "train"), str(corpus / "validation")
+    wanted = PrepOptions((train,), val_source=validation, vocab_size=vocab_size)
+    if str(corpus) == BUILTIN_SOURCE:
+        wanted = PrepOptions((BUILTIN_SOURCE,), vocab_size=vocab_size)
+    return prepare(out, PrepJob(wanted.with_defaults()))
+
+
+def bound(network: Network, exam: Exam, context: int | None = None) -> float:
+    losses = token_losses(network, KERNELS, exam.within(context or exam.seq_len))
+    return exam.mean_and_stderr(exam.span_losses(losses))[0]
+
+
+@dataclass
+class Trial:
+    """Its budget is `steps`, or else `flops`: a stand-in for hours that gives one result."""
+
+    recipe: Recipe
+    stream: TokenStream
+    engine: Engine
+    steps: int | None = None
+    flops: float = 0.0
+    step: int = 0
+    rows: int = 0
+    flops_spent: float = 0.0
+
+    @classmethod
+    def begin(
+        cls,
+        recipe: Recipe,
+        stream: TokenStream,
+        ids: tuple[int, int],
+        how: Kernels,
+        steps: int | None = None,
+        flops: float = 0.0,
+    ) -> "Trial":
+        """`ids` are the vocabulary's size and the mask token."""
+        network = Network.empty(network_config(recipe.model, *ids), CPU)
+        initialize(network, recipe.optimizer.init, recipe.seed)
+        return cls(recipe, stream, Engine(network, recipe, how), steps, flops)
+
+    @property
+    def progress(self) -> float:
+        return self.step / self.steps if self.steps else self.flops_spent / self.flops
+
+    def branch(self, recipe: Recipe) -> "Trial":
+        """A copy that goes on with other stages."""
+        return replace(self, recipe=recipe, engine=copy.deepcopy(self.engine))
+
+    def train(self, until: float = 1.0) -> Network:
+        recipe, config = self.recipe, self.engine.network.config
+        batches = Batches(recipe, self.stream, config.mask_id)
+        while (progress := self.progress) < until:
+            stage = recipe.stage_at(progress)
+            batch, shape = batches.draw(stage, self.step, self.rows), recipe.step_shape(stage)
+            self.engine.step(batch, shape, recipe.lr_scale(progress), self.step)
+            self.step, self.rows = self.step + 1, self.rows + shape.rows
+            self.flops_spent += batch_flops(recipe.model, config.vocab_size, batch)
+            self.engine.network.sharpen(recipe.sharpening(progress, self.progress))
+        return self.engine.network
