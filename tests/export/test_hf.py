@@ -131,6 +131,21 @@ def test_a_pretrained_model_imports_with_its_logits_and_trains_on(
     assert config["rope_parameters"] == stock.config.rope_parameters
 
 
+@pytest.mark.network
+def test_smollm2_imports_with_its_causal_logits():
+    import transformers
+
+    name = "HuggingFaceTB/SmolLM2-135M"
+    model, text = api.load(name, device="cpu"), "It was the best of times, it was the worst of"
+    ids = model.tokenizer.encode(text)
+    assert ids == transformers.AutoTokenizer.from_pretrained(name).encode(text)
+    stock = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    expected = stock(torch.tensor([ids])).logits[0]
+    ours = our_logits(model, ids, causal=True)
+    torch.testing.assert_close(ours[:, :-1], expected, atol=1e-3, rtol=0)
+    assert model.tokenizer.decode([int(ours[-1].argmax())]) == " times"
+
+
 def test_an_architecture_that_we_cannot_express_is_refused_by_name(pretrained, tmp_path):
     clanker("launch", "--init-from", pretrained("qwen2")[1], cwd=tmp_path).refused("qwen2")
     clanker("launch", "--init-from", pretrained("llama", mlp_bias=True)[1], cwd=tmp_path).refused(
