@@ -51,7 +51,7 @@ VARIANTS: dict[str, Callable[[Recipe], Recipe]] = {
     "gpu_recipe": lambda r: _method(r, "default", "08b", r.model.rope_scale),
     "adamw": lambda r: _optimizer(r, kind="adamw", matrix_lr=0.003),
     "init_scaled": lambda r: _optimizer(r, init="scaled"),
-    "no_causal": lambda r: _causal_until(r, 0),
+    "no_causal": lambda r: replace(r, stages=r.stages[1:]),
     "more_causal": lambda r: _causal_until(r, 0.3),
     "all_rates": lambda r: _stages(r, mask_rates=(0, 1), weighting="bound"),
     "full_span": lambda r: _stages(r, span=None),

@@ -9,7 +9,7 @@ NAMES = ("default", "plain", "adapt")
 MID_RANGE = (0.15, 0.70)
 
 _TUNED_WIDTH = 128
-_LONG_STAGE_FROM = 0.92
+_LONG_STAGE_FROM = 0.95
 _MOST_ROWS_JOINED = 4
 
 # For weights from elsewhere. They were trained with AdamW, and at another scale than ours.

@@ -73,6 +73,8 @@ def new_recipe(options: RecipeOptions, *, ranks: int = 1, source: Source | None 
     if "stages" in asked or recipe.base == "plain":
         return recipe
     stages = reaching(recipe.stages, recipe.seq_len, recipe.model.rope_scale)
+    if source is not None and source.context >= recipe.seq_len * recipe.model.rope_scale:
+        stages = tuple(dataclasses.replace(stage, sharpen=1.0) for stage in stages)  # it is already
     if "batch" not in asked:
         stages = tuple(_shared(recipe, stage, ranks) for stage in stages)
     return dataclasses.replace(recipe, stages=stages)

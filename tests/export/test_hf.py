@@ -46,6 +46,17 @@ def test_stock_transformers_loads_an_export_and_gives_our_logits(trained, tmp_pa
     clanker("export", trained, "--out", out).refused("exists already")
 
 
+def test_the_long_context_survives_the_export(trained, tmp_path):
+    import transformers
+
+    clanker("export", trained, "--out", out := tmp_path / "out").ok()
+    stock, ids = transformers.AutoModelForCausalLM.from_pretrained(out), [*range(256)] * 2
+    assert stock.config.max_position_embeddings == len(ids) == 16 * 32
+    ours = our_logits(api.load(trained, device="cpu"), ids)
+    expected = stock(torch.tensor([ids])).logits[0]
+    torch.testing.assert_close(ours[:, :-1], expected[:, :-1], atol=2e-3, rtol=0)
+
+
 def test_the_cards_sampler_runs_and_no_path_is_given_away(trained, tmp_path, capsys):
     clanker("export", trained, "--out", out := tmp_path / "out").ok()
     card = (out / "README.md").read_text()

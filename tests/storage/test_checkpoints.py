@@ -195,7 +195,7 @@ def test_runs_and_data_of_format_1_keep_resuming(tmp_path):
     }
     assert clanker("sample", "run", "--max-new-tokens", 4, cwd=tmp_path).ok().out
     result = clanker("train", "--ckpt-dir", "run", "--data-dir", "data", cwd=tmp_path).ok()
-    assert "from step 4" in result.err
+    assert "from step 16" in result.err
     expected = json.loads((tmp_path / "expected.json").read_text())
     assert status(tmp_path / "run").loss == pytest.approx(expected["loss"], rel=1e-3)
 

@@ -6,6 +6,7 @@ import torch
 
 from clanker.data.long_documents import LongDocuments
 from clanker.data.shards import TokenStream, write_shard
+from clanker.inference.source import open_model
 from clanker.model import Kernels, Spans, dense_attention, stretch_positions
 from clanker.recipe.options import RecipeOptions
 from clanker.recipe.resolve import new_recipe
@@ -80,6 +81,13 @@ def test_a_run_sharpens_by_its_stages_factor_across_a_stop(train, run, tmp_path)
         clanker(*train, "--recipe", path, "--stop-at-step", stop).ok()
     gains = tensors(run, "weights")["model.layers.0.self_attn.q_norm.weight"]
     torch.testing.assert_close(gains, torch.full_like(gains, 3))
+
+
+def test_a_model_that_reaches_its_length_is_not_sharpened_twice(trained):
+    source = open_model(str(trained))
+    recipe = new_recipe(RecipeOptions(), source=source)
+    assert source.recipe.sharpening(0, 1) == pytest.approx(1.63)
+    assert (recipe.sharpening(0, 1), recipe.trained_context(1)) == (1, source.context)
 
 
 def test_every_gpu_has_a_row_in_the_last_stage():
