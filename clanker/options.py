@@ -43,6 +43,8 @@ PATH = click.Path(path_type=Path)
 def option(help: str, type: Any = str, *, default: str | None = None, **click_settings: Any) -> Any:
     """A field that is an option. `default` only tells the reader of --help what will apply."""
     settings = {"help": help, "type": type, "show_default": default, **click_settings}
+    if isinstance(type, click.IntRange):
+        settings.setdefault("metavar", "N")
     return dataclasses.field(default=None, metadata={"click": settings})
 
 

@@ -12,7 +12,7 @@ import pytest
 
 from tests.support.commands import clanker, wait_for
 from tests.support.hub import TOKEN
-from tests.support.runs import last_step, status
+from tests.support.runs import assert_close_weights, last_step, status
 
 
 def test_a_session_preps_on_cpus_then_trains_and_resumes_on_its_name_alone(modal, flags, run, twin):
@@ -226,3 +226,12 @@ def test_the_images_install_commands_are_enough_to_prep_and_train(modal, flags, 
     modal.python = str(venv / "bin/python")
     modal.run(*flags).ok()
     assert status(run).state == "finished"
+
+
+@pytest.mark.slow
+def test_a_run_starts_from_a_model_on_the_laptop(modal, corpus, run, twin, tmp_path):
+    clanker("export", twin, "--out", source := tmp_path / "source").ok()
+    flags = ["--run", "mine", "--init-from", source, "--source", corpus, "--device", "cpu"]
+    modal.run(*flags, "--batch", 4, "--steps", 2, "--val-every", 0).ok()
+    assert 'base = "adapt"' in (run / "recipe.toml").read_text()
+    assert_close_weights(run, twin, tolerance=0.1)
