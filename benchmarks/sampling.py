@@ -103,8 +103,8 @@ def measure(model: LanguageModel, data: DataFolder, count: int) -> dict[str, obj
 def main() -> None:
     options = parser(__doc__)
     options.add_argument("--source", default=BUILTIN_SOURCE, help="the text to train on")
-    options.add_argument("--steps", type=int, default=200, help="of training")
-    options.add_argument("--prompts", type=int, default=4, help="two or more")
+    options.add_argument("--steps", type=int, default=150, help="of training")
+    options.add_argument("--prompts", type=int, default=3, help="two or more")
     asked = options.parse_args()
     with tempfile.TemporaryDirectory() as scratch, redirect_stdout(sys.stderr):
         wanted = PrepOptions((asked.source,), vocab_size=_VOCAB_SIZE).with_defaults()

@@ -95,7 +95,8 @@ class Connection:
         if status in (403, 413) and ("storage" in detail or "quota" in detail):
             advice = "Free some space on the Hub."
             if store == "repo":
-                advice = "Use --hf-store bucket, which counts only what it holds now."
+                advice = "Free some, or keep the state where only what it holds now counts: "
+                advice += "--hf-store bucket."
             return f"The Hub's storage quota for {self.repo} is full. {advice}"
         if status in (401, 403):
             return (

@@ -98,10 +98,13 @@ class Uploader:
         try:
             if self._is_behind():
                 self._send(self._wanted())
-            if newest is not None and newest.record.objective == "diffusion":
-                self._try("Publishing the weights", writing.publish, newest)
         except ClankerError as error:
             return str(error)
+        try:
+            if newest is not None and newest.record.objective == "diffusion":
+                self._try("Publishing the weights", writing.publish, newest)
+        except ClankerError as error:  # the run is safe, and freeing space may be the cure
+            log.warning("The weights are not published; `clanker push` tries again. %s", error)
         writing.free_space(self._connection, self._target)
         return None
 

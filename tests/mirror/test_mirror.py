@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from tests.support.commands import QUICK, STEP, Command, before_call, clanker
+from tests.support.commands import STEP, Command, before_call, clanker, twin_flags
 from tests.support.hub import READ_TOKEN, TOKEN
 from tests.support.runs import last_step, logged, status, steps_on_disk
 
@@ -56,8 +56,8 @@ def test_an_empty_box_needs_only_the_mirrors_name(hub, corpus, twin, tmp_path):
     for box in (first, second, third):
         box.mkdir()
     text = shutil.copy(corpus, tmp_path / "corpus.jsonl")
-    flags = [*QUICK, "--source", text, "--vocab-size", 300, "--steps", 20, "--run", "mine"]
-    clanker("launch", *flags, "--hf-repo", REPO, "--stop-at-step", 3, env=hub.env(), cwd=first).ok()
+    flags = [*twin_flags(text), "--run", "mine"]
+    clanker("launch", *flags, "--hf-repo", REPO, "--stop-at-step", 2, env=hub.env(), cwd=first).ok()
     assert "model.safetensors" not in hub.files(REPO)  # still causal
     shutil.rmtree(first)
     again = ["launch", "--hf-repo", REPO]
@@ -130,9 +130,12 @@ def test_a_full_quota_suggests_the_bucket_and_the_state_moves_there(train, hub, 
     result = clanker(*train, "--stop-at-step", 4, env=hub.env())
     assert result.code == 1
     assert "--hf-store bucket" in result.err
-    clanker("push", run, "--hf-store", "bucket", env=hub.env()).ok()
+    assert "not published" in clanker("push", run, "--hf-store", "bucket", env=hub.env()).ok().err
     assert hub.steps(REPO) == [4]
     assert not hub.repos["models", REPO].large
+    hub.fault = lambda *_: None
+    clanker("push", run, env=hub.env()).ok()
+    assert "model.safetensors" in hub.files(REPO)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

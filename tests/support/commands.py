@@ -102,8 +102,11 @@ class Command:
             os.kill(self.process.pid, number)
 
     def until(self, condition, seconds=120):
-        wait_for(lambda: condition() or not self.process.is_alive(), seconds)
-        assert condition(), self.err
+        seen = []  # it may hold for a moment only
+        wait_for(
+            lambda: seen.append(condition()) or seen[-1] or not self.process.is_alive(), seconds
+        )
+        assert seen[-1] or condition(), self.err
         return self
 
     def until_said(self, words):
