@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from html import escape
 
 COLOURS = ("#1f6fb2", "#d1601a", "#2a8c4a", "#a03cb0", "#8a6d1f", "#c2334d")
-_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 560, 300, 58, 16, 34, 44
+_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 560, 300, 58, 28, 34, 44
 
 Point = tuple[float, float]
 
