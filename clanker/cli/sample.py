@@ -1,5 +1,6 @@
 """`clanker sample`."""
 
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -108,4 +109,7 @@ def _filling_in(shown: bool) -> Iterator[Callable[[list[str]], None] | None]:
 
     with Live(transient=True, refresh_per_second=12) as live:
         room = live.console.width * live.console.height // 2
-        yield lambda texts: live.update(Text(printable("\n\n".join(texts))[-room:]))
+        drafts = itertools.count()  # the first is drawn at once, and the others by the clock
+        yield lambda texts: live.update(
+            Text(printable("\n\n".join(texts))[-room:]), refresh=next(drafts) == 0
+        )
