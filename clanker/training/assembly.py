@@ -1,6 +1,5 @@
 """Putting a session together from an open run, running it, and seeing it to its end."""
 
-import os
 import time
 from contextlib import ExitStack
 from dataclasses import replace
@@ -86,9 +85,7 @@ def build_engine(run: Run, options: SessionOptions, device: torch.device, ranks:
     precision, reason = hardware.choose_precision(major, options.precision)
     compiled = options.compile == "on" or (options.compile is None and device.type == "cuda")
     if compiled:  # beside the runs, so that the next session finds it
-        cache = run.folder.path.absolute().parent / ".cache"
-        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache / "inductor"))
-        os.environ.setdefault("TRITON_CACHE_DIR", str(cache / "triton"))
+        hardware.keep_compiled_code_in(run.folder.path.absolute().parent / ".cache")
     wanted = hardware.fastest_kernels(major, precision, compiled)
     how = hardware.checked_kernels(wanted, config, device)
     how = replace(how, recompute=bool(options.recompute))

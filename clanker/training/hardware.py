@@ -1,7 +1,9 @@
 """Precision and kernels for a device. None is trusted before it matches the reference."""
 
+import os
 import sys
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -56,6 +58,15 @@ def _favours_onednn() -> bool:
     facts: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     amd = "AMD" in facts.get("cpu_name", "") and facts.get("avx512_f", False)
     return amd and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def keep_compiled_code_in(folder: Path) -> None:
+    """Unless the user chose a place. A mere import of the compiler names a temporary one."""
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, os.path.abspath(default_cache_dir())):
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
+    os.environ.setdefault("TRITON_CACHE_DIR", str(folder / "triton"))
 
 
 def inference_kernels(device: torch.device) -> Kernels:
