@@ -16,7 +16,14 @@ from .operations import Operations
 def cpu_operations(onednn: bool) -> Operations:
     """`onednn` takes fp32 matrix products away from MKL, which leaves AMD's AVX-512 unused."""
     lean = Operations(norm=_Norm.apply, rotate=_Rotate.apply, swiglu=_SwiGLU.apply)
-    return replace(lean, linear=_Linear.apply, weight_gradient=_weight_gradient) if onednn else lean
+    if not onednn:
+        return lean
+    return replace(
+        lean,
+        linear=_Linear.apply,
+        linear_reusing=lambda _, x, weight: _product(x, weight),
+        add_weight_gradient=lambda total, grad, x: total.add_(_weight_gradient(grad, x)),
+    )
 
 
 def _product(x: Tensor, weight: Tensor) -> Tensor:

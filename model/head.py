@@ -50,29 +50,27 @@ class _WeightedLoss(torch.autograd.Function):
             matrix = F.pad(matrix, (0, 0, 0, missing))
         weights = weights.to(head.dtype)
         loss = head.new_zeros(())
-        grad_hidden = torch.empty_like(hidden)
-        grad_head: Tensor | None = None
+        grad_hidden, grad_head = torch.empty_like(hidden), head.new_zeros(matrix.shape)
         score = _score_in_place if how.compiler is None else how.fuse(_score)
         step = chunk_rows(hidden.device)
+        spare = hidden.new_empty(min(step, len(hidden)), len(matrix))  # fresh pages are slow
         for start in range(0, len(hidden), step):
             rows = slice(start, start + step)
-            logits = how.operations.linear(hidden[rows], matrix)
+            logits = how.operations.linear_reusing(spare[: len(hidden[rows])], hidden[rows], matrix)
             logits[:, mask_id].fill_(-torch.inf)
             logits[:, vocab_size:].fill_(-torch.inf)
             chunk_loss, grad_logits = score(logits, targets[rows], weights[rows])
             loss += chunk_loss
             grad_hidden[rows] = how.operations.linear(grad_logits, matrix.T)
-            part = how.operations.weight_gradient(grad_logits, hidden[rows])
-            grad_head = part.to(head.dtype) if grad_head is None else grad_head.add_(part)
-            del logits, grad_logits, part  # before the next chunk's are made
-        grad_head = torch.zeros_like(head) if grad_head is None else grad_head[:vocab_size]
-        ctx.save_for_backward(grad_hidden, grad_head)
+            how.operations.add_weight_gradient(grad_head, grad_logits, hidden[rows])
+            del logits, grad_logits  # before the next chunk's are made
+        ctx.save_for_backward(grad_hidden, grad_head[:vocab_size])
         return loss
 
     @staticmethod
     def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
         grad_hidden, grad_head = ctx.saved_tensors
-        return grad_hidden * grad_loss, grad_head * grad_loss, None, None, None, None
+        return grad_hidden.mul_(grad_loss), grad_head.mul_(grad_loss), None, None, None, None
 
 
 def _score(logits: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
