@@ -1,7 +1,8 @@
 """How much sooner `tiny` reaches the bound that the usual way ends on.
 
-The baseline's learning rate is swept on shorter runs. Ours trains to the end of several budgets,
-each with its own decay, and the shortest that reaches the baseline's bound counts.
+The baseline's learning rate is swept on runs of full length, since short ones all end at the token
+frequencies. Ours trains to the end of several budgets, each with its own decay, and the shortest
+that reaches the baseline's best bound counts.
 """
 
 import math
@@ -30,24 +31,31 @@ from clanker.storage.tensors import load_into, named_weights
 from clanker.training.rows import read_row
 
 _RECIPE = new_recipe(RecipeOptions("tiny"))
-_RATES = (1e-3, 3e-3, 1e-2)
-_SWEEP_SHARE = 0.2
-_SPEEDUPS = (40, 20, 14, 10, 7, 5, 3, 2, 1)
+_RATES = (3e-4, 1e-3, 3e-3)
+_SCORED_AT = (1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 3 / 4, 1)  # shares of the baseline's time
+_SPEEDUPS = (80, 56, 40, 28, 20, 14, 10, 7, 5, 3, 2, 1)
+_ALWAYS_DOWN_TO = 10
 _WARMUP = 0.02
 
 
-def train_baseline(data: DataFolder, lr: float, seconds: float) -> Network:
+def train_baseline(data: DataFolder, exam: Exam, lr: float, seconds: float) -> dict[float, float]:
+    """Its bound by training time. The clock stands still while it is scored."""
     torch.manual_seed(0)
     ids, stream = (data.meta.vocab_size, data.meta.mask_id), data.stream("train")
-    baseline, row, began = Baseline(_RECIPE.model, *ids, CPU), 0, time.perf_counter()
-    while (progress := (time.perf_counter() - began) / seconds) < 1:
-        rows = [read_row(stream, row + n, _RECIPE.seq_len, 0)[0] for n in range(_RECIPE.batch)]
-        scale = min(progress / _WARMUP + 0.01, (1 + math.cos(math.pi * progress)) / 2)
-        baseline.step(torch.from_numpy(np.stack(rows)), lr * scale, _RECIPE.batch)
-        row += _RECIPE.batch
+    baseline = Baseline(_RECIPE.model, *ids, CPU)
     network = Network.empty(network_config(_RECIPE.model, *ids), CPU)
-    load_into(named_weights(network), baseline.model.state_dict().items(), "The baseline")
-    return network
+    row, spent, bounds = 0, 0.0, {}
+    for share in _SCORED_AT:
+        while (progress := spent / seconds) < share:
+            began = time.perf_counter()
+            rows = [read_row(stream, row + n, _RECIPE.seq_len, 0)[0] for n in range(_RECIPE.batch)]
+            scale = min(progress / _WARMUP + 0.01, (1 + math.cos(math.pi * progress)) / 2)
+            baseline.step(torch.from_numpy(np.stack(rows)), lr * scale, _RECIPE.batch)
+            row, spent = row + _RECIPE.batch, spent + time.perf_counter() - began
+        load_into(named_weights(network), baseline.model.state_dict().items(), "The baseline")
+        bounds[share * seconds] = bound(network, exam)
+    print(f"The baseline at {lr}: {row // _RECIPE.batch} steps, {bounds[seconds]:.3f}", flush=True)
+    return bounds
 
 
 def train_ours(data: DataFolder, run: Path, seconds: float) -> tuple[Network, float]:
@@ -62,7 +70,8 @@ def train_ours(data: DataFolder, run: Path, seconds: float) -> tuple[Network, fl
 def main() -> None:
     options = parser(__doc__)
     options.add_argument("--corpus", type=Path, required=True, help="with train/ and validation/")
-    options.add_argument("--minutes", type=float, default=20, help="of the baseline")
+    options.add_argument("--minutes", type=float, default=20, help="of each baseline run")
+    options.add_argument("--rates", type=float, nargs="+", default=_RATES, help="to sweep")
     options.add_argument("--max-tokens", type=int, default=2**18, help="to score")
     options.add_argument("--plot", type=Path, help="write an SVG of the bound by training time")
     asked = options.parse_args()
@@ -71,22 +80,31 @@ def main() -> None:
         data = prepare_corpus(asked.corpus, Path(scratch, "data"), 4096)
         held_out = data.stream("val").documents()
         exam = Exam.of(held_out, _RECIPE.seq_len, asked.max_tokens, data.meta.mask_id)
-        sweep = {lr: bound(train_baseline(data, lr, _SWEEP_SHARE * seconds), exam) for lr in _RATES}
-        target = bound(train_baseline(data, min(sweep, key=lambda lr: sweep[lr]), seconds), exam)
+        curves = {lr: train_baseline(data, exam, lr, seconds) for lr in asked.rates}
+        usual = min(curves.values(), key=lambda curve: curve[seconds])
         speedup, bounds = None, {}
         for factor in _SPEEDUPS:
             network, spent = train_ours(data, Path(scratch, str(factor)), seconds / factor)
             bounds[round(spent, 1)] = nelbo = bound(network, exam)
-            if nelbo <= target:
+            if speedup is None and nelbo <= usual[seconds]:
                 speedup = seconds / spent
+            if speedup and factor <= _ALWAYS_DOWN_TO:
                 break
     if asked.plot:
-        usual = [(_SWEEP_SHARE * seconds, min(sweep.values())), (seconds, target)]
-        lines = [Line("the usual way", usual, 1), Line("tiny", list(bounds.items()))]
-        title = "The bound at the end of a run, nats per token"
-        asked.plot.write_text(line_chart(title, lines, "seconds", log_x=True, legend=True))
-    results = {"speedup": speedup, "baseline_nelbo": target, "baseline_sweep": sweep}
-    show(results | {"baseline_seconds": seconds, "nelbo_by_seconds": bounds}, asked.json)
+        lines = [
+            Line("the usual way, during its best run", list(usual.items()), 1),
+            Line("tiny, at the end of each run", list(bounds.items())),
+        ]
+        chart = line_chart("The bound, nats per token", lines, "seconds", log_x=True, legend=True)
+        asked.plot.write_text(chart, encoding="utf-8")
+    results = {
+        "speedup": speedup,
+        "baseline_nelbo": usual[seconds],
+        "baseline_sweep": {lr: curve[seconds] for lr, curve in curves.items()},
+        "baseline_seconds": seconds,
+        "nelbo_by_seconds": bounds,
+    }
+    show(results, asked.json)
 
 
 if __name__ == "__main__":
