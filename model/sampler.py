@@ -12,8 +12,6 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-_LIKELY_NUCLEUS = 512  # tried before sorting the whole vocabulary
-
 
 @dataclass(frozen=True)
 class Sampling:
@@ -149,22 +147,22 @@ def _draw(logits: Tensor, state: Decoding, sampling: Sampling) -> tuple[Tensor, 
     if sampling.temperature == 0:
         tokens = logits.argmax(dim=1, keepdim=True)
     else:
-        probabilities, ids = _truncated(logits.double() / sampling.temperature, sampling)
-        totals = probabilities.cumsum(dim=1)
-        lots = torch.rand(len(logits), 1, generator=state.generator, dtype=torch.float64)
-        tokens = torch.searchsorted(totals, lots * totals[:, -1:], right=True)
+        kept, ids = logits, None
+        if sampling.top_k is not None:
+            kept, ids = logits.topk(min(sampling.top_k, logits.shape[1]))
+        probabilities = (kept.double() / sampling.temperature).softmax(dim=1)
+        tokens = _from_nucleus(probabilities, sampling.top_p, state.generator)
         tokens = tokens if ids is None else ids.gather(1, tokens)
     return tokens[:, 0], (logits.gather(1, tokens)[:, 0] - logits.logsumexp(dim=1)).exp()
 
 
-def _truncated(logits: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor | None]:
-    """The probabilities that top-k and top-p leave, and their ids if not all are there."""
-    probabilities, vocab_size = logits.softmax(dim=1), logits.shape[1]
-    if sampling.top_k is None and sampling.top_p >= 1:
-        return probabilities, None
-    top, ids = probabilities.topk(min(sampling.top_k or _LIKELY_NUCLEUS, vocab_size))
-    if sampling.top_k is not None:
-        top = top / top.sum(dim=1, keepdim=True)
-    elif top.sum(dim=1).min() < sampling.top_p:
-        top, ids = probabilities.topk(vocab_size)
-    return top * (top.cumsum(dim=1) - top < sampling.top_p), ids
+def _from_nucleus(probabilities: Tensor, top_p: float, generator: torch.Generator) -> Tensor:
+    """[rows, 1]. Top-p with no sort: a draw from outside is made again among likelier tokens."""
+    totals = probabilities.cumsum(dim=1)
+    lots = torch.rand(len(totals), 1, generator=generator, dtype=torch.float64)
+    tokens = torch.searchsorted(totals, lots * totals[:, -1:], right=True)
+    if top_p < 1:
+        likelier = probabilities.where(probabilities > probabilities.gather(1, tokens), 0)
+        if (outside := likelier.sum(dim=1) >= top_p).any():
+            tokens[outside] = _from_nucleus(likelier[outside], top_p, generator)
+    return tokens

@@ -57,6 +57,7 @@ def test_one_step_gives_the_product_of_the_marginals():
         ({"top_k": 2}, {0: 2 / 3, 1: 1 / 3}),
         ({"top_p": 0.5}, {0: 1}),
         ({"top_p": 0.8}, {0: 2 / 3, 1: 1 / 3}),
+        ({"top_k": 2, "top_p": 0.65}, {0: 1}),
         ({"temperature": 0}, {0: 1}),
         ({"temperature": 0.5}, {0: 36 / 46, 1: 9 / 46, 2: 1 / 46}),
     ],
@@ -64,6 +65,17 @@ def test_one_step_gives_the_product_of_the_marginals():
 def test_temperature_top_k_and_top_p(options, shares):
     expected = {(token,): share for token, share in shares.items()}
     assert draw(Sampling(**options), start=(HOLE,)) == pytest.approx(expected, abs=0.04)
+
+
+def test_top_p_keeps_the_shares_within_a_nucleus_that_most_draws_miss():
+    weights, count = torch.arange(1.0, 101), 20_000  # the top 5 are the first to pass 9%
+    state = state_of([0] * count, 0)
+    state.context = 2 * count
+    sampling = Sampling(block_len=count, steps=1, top_p=0.09)
+    decode([diffusion_decoder(state, sampling)], lambda _: [weights.log().expand(count, -1)])
+    shares = state.tokens.bincount() / count
+    assert not shares[:95].any()
+    assert shares[95:] == pytest.approx(weights[95:] / weights[95:].sum(), abs=0.01)
 
 
 @pytest.mark.parametrize(("strategy", "calls"), [("confidence", 3), ("threshold", 2)])
