@@ -120,7 +120,7 @@ def rehearse(run: Run, engine: Engine, batches: Batches, box: TimeBox) -> None:
         engine.rehearse(batches.draw(stage, 0, 0), shape)
         fit = engine.fit(shape)
         if engine.device.type == "cpu" and shape == run.recipe.step_shape(ahead[0]):
-            box.note_step((time.monotonic() - began) * shape.rows / fit.rows / 2)
+            box.note_step((time.monotonic() - began) * shape.rows / fit.rows / 2, shape)
         log.info(
             "Steps of %d rows of %s tokens, spans up to %s: micro-batch %d%s.",
             *(shape.rows, f"{shape.row_len:,}", f"{shape.span:,}", fit.rows),

@@ -89,7 +89,7 @@ class Session:
         outcome = self.engine.step(batch, shape, lr_scale, counters.step - counters.skipped_steps)
         losses, durations = self.ranks.gather([outcome.loss, self.box.clock() - began]).T
         seconds = max(float(durations.max()), 1e-6)
-        self.box.note_step(seconds)
+        self.box.note_step(seconds, shape)
         self._objective = stage.objective
         self.counters = replace(
             counters,
@@ -147,7 +147,8 @@ class Session:
         if self.keeper:
             saves = 1.5 + self.keeper.saver.is_writing
             extra_seconds += saves * self.keeper.saver.seconds + self.keeper.upload_seconds()
-        return self.box.has_room(extra_seconds)
+        recipe = self.run.recipe
+        return self.box.has_room(recipe.step_shape(recipe.stage_at(self.progress)), extra_seconds)
 
     def _save_is_due(self) -> bool:
         every = self.options.ckpt_every or defaults.DEFAULT_CKPT_EVERY

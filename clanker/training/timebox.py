@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from clanker.log import log
 from clanker.processes import exit_at_once
+from clanker.recipe.schema import StepShape
 
 _EXIT_SECONDS = 1.5
 _UPLOAD_SECONDS_AFTER_SIGNAL = 25.0
@@ -18,7 +19,7 @@ class TimeBox:
         self.signal = 0
         self._interrupts = 0
         self._signalled_at = float("inf")
-        self._step_seconds: deque[float] = deque([0.0], maxlen=8)
+        self._steps: deque[tuple[float, StepShape]] = deque(maxlen=8)
 
     def on_signal(self, number: int) -> None:
         self._interrupts += number == signal.SIGINT
@@ -28,16 +29,19 @@ class TimeBox:
             self.signal, self._signalled_at = number, self.clock()
             log.info("Saving and stopping. Another Ctrl-C exits at once, without the save.")
 
-    def note_step(self, seconds: float) -> None:
-        self._step_seconds.append(seconds)
+    def note_step(self, seconds: float, shape: StepShape) -> None:
+        self._steps.append((seconds, shape))
 
     def seconds_left(self) -> float:
         return self.deadline - self.clock()
 
-    def has_room(self, reserve_seconds: float) -> bool:
-        """For another step, which a new stage may make slower, and for the reserve after it."""
-        needed = 2 * max(self._step_seconds) + reserve_seconds + _EXIT_SECONDS
-        return self.seconds_left() > needed
+    def has_room(self, shape: StepShape, reserve_seconds: float) -> bool:
+        """For a step of that shape and the reserve after it. A new stage may be much slower."""
+        slowest = (
+            seconds * max(2, shape.tokens * shape.span / (timed.tokens * timed.span))
+            for seconds, timed in self._steps
+        )
+        return self.seconds_left() > max(slowest, default=0) + reserve_seconds + _EXIT_SECONDS
 
     def upload_deadline(self, saved_at: float) -> float:
         """A box that is already over still grants a short try: the run matters more."""

@@ -168,7 +168,7 @@ def test_a_chain_of_three_sessions_finishes_and_then_starts_nothing(
         "    import itertools; from clanker.training.timebox import TimeBox\n"
         "    steps = itertools.count(1); note = TimeBox.note_step\n"
         "    end = lambda box: setattr(box, 'deadline', 0)\n"
-        "    TimeBox.note_step = lambda box, s: end(box) if next(steps) > 8 else note(box, s)\n"
+        "    TimeBox.note_step = lambda b, *s: end(b) if next(steps) > 8 else note(b, *s)\n"
     )
     modal.run("chain", *flags).ok()
     for sessions in (1, 2, 3, 3, 3):

@@ -3,6 +3,7 @@ import time
 
 import pytest
 
+from clanker.recipe.schema import StepShape
 from clanker.training.timebox import TimeBox
 from tests.support.commands import STEP, WRITE, Command, before_call, clanker
 from tests.support.runs import logged, status, steps_on_disk
@@ -13,6 +14,8 @@ PHASES = {
     "evaluation": ("clanker.training.validation:token_losses", 1),
     "save": (WRITE, 1),
 }
+
+SHORT = StepShape(rows=4, row_len=256, span=256)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -51,14 +54,20 @@ def test_the_time_box_leaves_room_for_a_slow_last_save(train, run):
 def test_the_box_reserves_two_steps_and_what_it_is_told():
     now = [0.0]
     box = TimeBox(100, lambda: now[0])
-    box.note_step(10)
+    box.note_step(10, SHORT)
     now[0] = 48
-    assert box.has_room(30)
+    assert box.has_room(SHORT, 30)
     now[0] = 49
-    assert not box.has_room(30)
+    assert not box.has_room(SHORT, 30)
     assert 99 < box.upload_deadline(saved_at=70) < 100
     box.on_signal(signal.SIGTERM)
     assert box.upload_deadline(saved_at=50) == 75
+
+
+def test_the_box_reserves_more_for_a_step_with_longer_spans():
+    box, long = TimeBox(35, lambda: 0), StepShape(rows=1, row_len=1024, span=1024)
+    box.note_step(10, SHORT)
+    assert box.has_room(SHORT, 0) and not box.has_room(long, 0)
 
 
 def test_a_box_too_short_for_a_step_says_so(train, run):
