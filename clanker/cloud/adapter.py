@@ -101,17 +101,13 @@ class Cloud:
             sys.exit(code)
 
     def coordinate(self, order: Table) -> Table:
-        return self._remotely(lambda: coordinate(self.site, from_table(Order, order, "The order")))
+        return self._carry_out(coordinate, order)
 
     def prepare(self, order: Table) -> Table:
-        return self._remotely(
-            lambda: container.prepare(self.site, from_table(Order, order, "The order"))
-        )
+        return self._carry_out(container.prepare, order)
 
     def train(self, order: Table) -> Table:
-        return self._remotely(
-            lambda: container.train(self.site, from_table(Order, order, "The order"))
-        )
+        return self._carry_out(container.train, order)
 
     def use_model(self, task: Table) -> Table:
         work = (task["run"], task["arguments"], from_table(Hardware, task["hardware"], "The task"))
@@ -120,6 +116,9 @@ class Cloud:
     def tick(self) -> None:
         set_up_streams()
         chains.tick(self.site, datetime.now(UTC))
+
+    def _carry_out(self, job: Callable[[Site, Order], Table], order: Table) -> Table:
+        return self._remotely(lambda: job(self.site, from_table(Order, order, "The order")))
 
     @staticmethod
     def _remotely(action: Callable[[], Table]) -> Table:

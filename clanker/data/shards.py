@@ -40,10 +40,14 @@ class Shard:
     def tokens(self) -> np.ndarray:
         return self._map("tokens")
 
+    @property
+    def lengths(self) -> np.ndarray:
+        return self._map("lengths")
+
     @cached_property
     def ends(self) -> np.ndarray:
         """For each document, the index just past its last token."""
-        return np.cumsum(self._map("lengths"))
+        return np.cumsum(self.lengths)
 
     def _map(self, name: str) -> np.ndarray:
         with self.path.open("rb") as file:
@@ -81,7 +85,7 @@ class TokenStream:
         return np.concatenate(tokens, dtype=np.int64), np.concatenate(lengths)
 
     def document_lengths(self) -> np.ndarray:
-        return np.concatenate([np.diff(shard.ends, prepend=0) for shard in self._shards])
+        return np.concatenate([shard.lengths for shard in self._shards])
 
     def documents(self) -> Iterator[np.ndarray]:
         """Each document's tokens, end-of-text included."""

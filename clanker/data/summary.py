@@ -21,7 +21,7 @@ def summarize(
     longest = 0
     for record in folder.meta.shards:
         if record.split == "train":
-            lengths = np.diff(Shard(folder.path / record.name).ends, prepend=0)
+            lengths = Shard(folder.path / record.name).lengths
             capped = lengths.clip(max=len(histogram) - 1)
             np.add.at(histogram, capped, 1)
             np.add.at(tokens_by_exponent, np.log2(capped).astype(int), lengths)
