@@ -33,3 +33,7 @@ def import_extra(module: str, extra: str, wanted_by: str) -> Any:
         raise UsageError(
             f"{wanted_by} needs {error.name}. In the checkout: pip install -e '.[{extra}]'."
         ) from None
+
+
+def summary_of(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0][:300]

@@ -26,6 +26,7 @@ from clanker.training.reporter import OnStep, Reporter
 from clanker.training.saver import Saver
 from clanker.training.session import Keeper, Session
 from clanker.training.timebox import TimeBox
+from clanker.training.trackers import CLOSING_SECONDS
 from clanker.training.validation import Validator
 
 
@@ -62,7 +63,12 @@ def run_session(
         reporter = Reporter(run, options.session, device, ranks.count, whereabouts, on_step)
         stack.callback(reporter.close)
         third = box.seconds_left() / 3
-        keeper = Keeper(saver, reporter, lambda: uploader.reserve_seconds(third) if uploader else 0)
+        charts = min(CLOSING_SECONDS, third) if options.session.tracker else 0
+
+        def ending_seconds() -> float:
+            return charts + (uploader.reserve_seconds(third) if uploader else 0)
+
+        keeper = Keeper(saver, reporter, ending_seconds)
         session = Session(run, options.session, engine, batches, validator, box, ranks, keeper)
         try:
             reason = session.train()
@@ -72,7 +78,7 @@ def run_session(
             if uploader is not None:  # the last good checkpoint matters all the more now
                 log.warning("%s", last_upload(run, uploader, box) or uploader.describe_lag())
             raise
-        reporter.close()
+        reporter.close_display()
         conclude(run, saver.newest, reason, uploader, box)
         saver.prune()
         return 128 + box.signal if box.signal else 0

@@ -13,13 +13,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from clanker.errors import ClankerError
+from clanker.errors import ClankerError, summary_of
 from clanker.log import log
 from clanker.model import Batch, Kernels, Network
 from clanker.recipe.costs import Fit, Memory
 from clanker.recipe.schema import Recipe, StepShape
 from clanker.storage.tensors import named_weights
-from clanker.training.hardware import summary_of
 from clanker.training.optimizer import Optimizer
 from clanker.training.ranks import Ranks
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from clanker.errors import ClankerError
+from clanker.errors import ClankerError, summary_of
 from clanker.log import log
 from clanker.model import (
     Kernels,
@@ -133,7 +133,3 @@ def peak_memory_bytes(device: torch.device) -> int:
 
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-
-
-def summary_of(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}".splitlines()[0][:300]

@@ -37,12 +37,8 @@ class Reporter:
         on_step: OnStep | None,
     ) -> None:
         """`whereabouts` tells of the time left, the last save and the mirror."""
-        self._run, self._device, self._whereabouts, self._on_step = (
-            run,
-            device,
-            whereabouts,
-            on_step,
-        )
+        self._run, self._device = run, device
+        self._whereabouts, self._on_step = whereabouts, on_step
         self._log_every = options.log_every or DEFAULT_LOG_EVERY
         self._metrics = MetricsFile(run.folder.path / METRICS_FILE, run.counters.step)
         self._trackers = Trackers(options.tracker or (), run)
@@ -96,6 +92,9 @@ class Reporter:
             )
         else:
             log.info("Step %d: validation next-token loss %.3f.", step, values["val_causal_loss"])
+
+    def close_display(self) -> None:
+        self._display.close()
 
     def close(self) -> None:
         self._display.close()

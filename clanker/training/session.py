@@ -34,7 +34,7 @@ class Keeper:
 
     saver: Saver
     reporter: Reporter
-    upload_seconds: Callable[[], float]
+    ending_seconds: Callable[[], float]  # after the last save: the upload, and the trackers
 
 
 @dataclass
@@ -146,7 +146,7 @@ class Session:
     def _has_room(self, extra_seconds: float = 0.0) -> bool:
         if self.keeper:
             saves = 1.5 + self.keeper.saver.is_writing
-            extra_seconds += saves * self.keeper.saver.seconds + self.keeper.upload_seconds()
+            extra_seconds += saves * self.keeper.saver.seconds + self.keeper.ending_seconds()
         recipe = self.run.recipe
         return self.box.has_room(recipe.step_shape(recipe.stage_at(self.progress)), extra_seconds)
 

@@ -1,82 +1,77 @@
-"""TensorBoard and Weights & Biases. They run in a thread of their own, and cannot stop training."""
+"""Feeding TensorBoard and Weights & Biases. Neither can stop training, or keep a session alive.
 
+Each client runs in a process of its own (`charting.py`), which is killed if it is slow to end.
+"""
+
+import json
 import queue
 import threading
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from subprocess import PIPE
 
 from clanker.log import log
+from clanker.processes import spawn
 from clanker.storage.metrics import Event
-from clanker.tables import to_table
-from clanker.training.hardware import summary_of
+from clanker.tables import Table, to_table
 from clanker.training.opening import Run
 
+CLOSING_SECONDS = 10.0
 _BACKLOG = 10_000
-_CLOSING_SECONDS = 10.0
-
-Chart = tuple[Callable[[int, dict[str, float]], object], Callable[[], object]]  # add, close
-
-
-def _tensorboard(run: Run) -> Chart:
-    from torch.utils.tensorboard import SummaryWriter
-
-    # The purge hides the steps that a killed session charted and no checkpoint kept.
-    writer = SummaryWriter(str(run.folder.path / "tensorboard"), purge_step=run.counters.step + 1)
-
-    def add(step: int, values: dict[str, float]) -> None:
-        for name, value in values.items():
-            writer.add_scalar(name, value, step)
-
-    return add, writer.close
-
-
-def _wandb(run: Run) -> Chart:
-    import wandb
-
-    chart = wandb.init(
-        id=run.record.id,
-        name=run.record.name,
-        resume="allow",
-        dir=run.folder.path,
-        config=to_table(run.recipe),
-        settings=wandb.Settings(console="off", silent=True),
-    )
-    chart.define_metric("*", step_metric="train_step")  # its own step can never go back
-    return lambda step, values: chart.log({"train_step": step, **values}), chart.finish
 
 
 class Trackers:
     def __init__(self, names: Sequence[str], run: Run) -> None:
-        self._queues: list[queue.Queue[Event | None]] = [queue.Queue() for _ in names]
-        self._threads = [
-            threading.Thread(target=_feed, args=(name, run, events), daemon=True)
-            for name, events in zip(names, self._queues, strict=True)
-        ]
-        for thread in self._threads:
-            thread.start()
+        opening = {
+            "id": run.record.id,
+            "name": run.record.name,
+            "folder": str(run.folder.path.absolute()),
+            "first_step": run.counters.step + 1,
+            "recipe": to_table(run.recipe),
+        }
+        self._feeds = [_Feed(name, opening) for name in dict.fromkeys(names)]
 
     def add(self, event: Event) -> None:
-        for events in self._queues:
-            if events.qsize() < _BACKLOG:
-                events.put(event)
+        values = {k: v for k, v in event.items() if type(v) in (int, float) and k != "time"}
+        if "loss" in values:  # a curve for each objective, so that a new stage is no spike
+            values[f"loss/{event['objective']}"] = values.pop("loss")
+        for feed in self._feeds:
+            if feed.lines.qsize() < _BACKLOG:
+                feed.lines.put(values)
 
     def close(self) -> None:
-        for events in self._queues:
-            events.put(None)
-        for thread in self._threads:
-            thread.join(_CLOSING_SECONDS)
-        self._queues, self._threads = [], []
+        feeds, self._feeds = self._feeds, []
+        deadline = time.monotonic() + CLOSING_SECONDS
+        for feed in feeds:
+            feed.lines.put(None)
+        for feed in feeds:
+            feed.end_by(deadline)
 
 
-def _feed(name: str, run: Run, events: "queue.Queue[Event | None]") -> None:
-    try:
-        add, close = _tensorboard(run) if name == "tensorboard" else _wandb(run)
-        while (event := events.get()) is not None:
-            values = {k: v for k, v in event.items() if type(v) in (int, float) and k != "time"}
-            if "loss" in values:  # a curve for each objective, so that a new stage is no spike
-                values[f"loss/{event['objective']}"] = values.pop("loss")
-            add(values.pop("step"), values)
-        close()
-    except ImportError:
-        log.warning("--tracker %s is off: install it with `pip install %s`.", name, name)
-    except Exception as error:
-        log.warning("--tracker %s is off (%s). Training goes on.", name, summary_of(error))
+class _Feed:
+    def __init__(self, name: str, opening: Table) -> None:
+        self.lines: queue.Queue[Table | None] = queue.Queue()
+        self.lines.put(opening)
+        self._name = name
+        self._child = spawn([name], module="clanker.training.charting", stdin=PIPE, stdout=PIPE)
+        self._thread = threading.Thread(target=self._relay, name=name, daemon=True)
+        self._thread.start()
+
+    def end_by(self, deadline: float) -> None:
+        self._thread.join(max(deadline - time.monotonic(), 0))
+        if self._thread.is_alive():
+            log.warning("--tracker %s is not waited for, so its chart may lack steps.", self._name)
+        self._child.kill()
+        self._child.wait()
+
+    def _relay(self) -> None:
+        requests, replies = self._child.stdin, self._child.stdout
+        assert requests is not None and replies is not None
+        with suppress(BrokenPipeError), requests:
+            while (table := self.lines.get()) is not None:
+                requests.write(json.dumps(table).encode() + b"\n")
+                requests.flush()
+        with replies:
+            if problem := replies.read().decode(errors="replace"):
+                log.warning("--tracker %s is off (%s). Training goes on.", self._name, problem)

@@ -8,13 +8,13 @@ import torch
 
 from clanker.data.folder import DataFolder
 from clanker.data.tokenizer import Tokenizer
+from clanker.errors import summary_of
 from clanker.evaluation.bound import Exam, token_losses
 from clanker.inference.generation import Generator, Request
 from clanker.inference.options import SamplingOptions
 from clanker.log import log
 from clanker.model import Kernels, Network, causal_batch
 from clanker.recipe.schema import Objective
-from clanker.training.hardware import summary_of
 from clanker.training.ranks import Ranks
 
 _SPANS = 64
