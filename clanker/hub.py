@@ -82,11 +82,18 @@ def retrying(action: Callable[[], T], what: str, until: Callable[[], float] | No
                 raise
             reason = describe(error)
         pause = timeout_seconds() / 60 * 2 ** (attempt - 1)
-        if attempt == _ATTEMPTS or (until is not None and time.time() + pause > until()):
+        late = until is not None and time.time() + pause > until()
+        if attempt == _ATTEMPTS or late or _is_told_to_stay_offline():
             break
         log.warning("%s failed (%s). Trying again.", what, reason)
         time.sleep(pause)
     raise HubUnavailableError(f"{what} failed: {reason}.")
+
+
+def _is_told_to_stay_offline() -> bool:
+    from huggingface_hub import is_offline_mode
+
+    return is_offline_mode()
 
 
 def describe(error: Exception) -> str:

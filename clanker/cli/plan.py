@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from clanker.cli.declaring import OutputOptions, command_of, print_json
+from clanker.cloud.order import Hardware
 from clanker.data.folder import DataFolder
 from clanker.data.options import PrepOptions
 from clanker.gpus import DEFAULT_GPU, parse_gpu
@@ -22,7 +23,7 @@ from clanker.training.options import DEFAULT_HOURS
 class PlanOptions:
     gpu: str | None = option("The card; H100:8 is eight of them.", default=DEFAULT_GPU)
     hours: float | None = option("A session's length.", POSITIVE, default=f"{DEFAULT_HOURS:g}")
-    dollars_per_hour: float | None = option("The machine's price.", POSITIVE, default="Modal's")
+    dollars_per_hour: float | None = option("The machine's price.", POSITIVE, default="the GPU's")
     scale: float | None = option("Training tokens to prepare, in billions.", POSITIVE, default="4")
     data_dir: Path | None = option("Plan for this prepared data.", PATH)
 
@@ -74,6 +75,12 @@ def command(
         print_json({**table, "best_size": best, "warning": warning})
         return
     print(comparison(plans, hours) if comparing else long_form(plan, hours))
+    if options.dollars_per_hour is None:
+        on_modal = Hardware.with_gpu(options.gpu or DEFAULT_GPU).dollars_per_hour
+        print(
+            f"That price is the GPU's alone. With cores and memory, Modal takes ${on_modal:.2f} an "
+            f"hour: ${plan.dollars(hours) * on_modal / machine.dollars_per_hour:,.2f} in all."
+        )
     if warning:
         print(warning)
     if best and (comparing or best != plan.recipe.size):

@@ -16,7 +16,7 @@ from clanker.data.tokenizer import Tokenizer
 from clanker.errors import UsageError, import_extra
 from clanker.evaluation import lengths
 from clanker.evaluation.bound import Bound, unigram_loss
-from clanker.evaluation.judge import judge
+from clanker.evaluation.judge import Judge
 from clanker.evaluation.options import DEFAULT_SAMPLES, DEFAULT_TOKENS, EvalOptions
 from clanker.inference.language_model import LanguageModel
 from clanker.inference.options import DEFAULT_NEW_TOKENS, SamplingOptions
@@ -51,10 +51,11 @@ def _tasks(model: LanguageModel, options: EvalOptions) -> tuple[Table, str]:
 
 def _judged(model: LanguageModel, options: EvalOptions) -> tuple[Table, str]:
     """At temperature 1, so that the samples are the model's own distribution."""
+    judge = Judge(str(options.judge), model.network.head.device)  # it may be refused
     numbers = range(options.samples or DEFAULT_SAMPLES)
     requests = [model.continuation("", options.seq_len or DEFAULT_NEW_TOKENS, n) for n in numbers]
     texts = model.generator(requests).run(requests, SamplingOptions(temperature=1, top_p=1))
-    table = judge(texts, str(options.judge), model.network.head.device)
+    table = judge.score(texts)
     return table, (
         f"Perplexity {table['generative_perplexity']:,.1f} under {options.judge}, at an entropy "
         f"of {table['sample_entropy']:.2f} nats, over {table['samples']} samples."
@@ -77,9 +78,11 @@ def _by_length(model: LanguageModel, options: EvalOptions) -> tuple[Table, str]:
     # A list that starts past the trained length, or ends before it, shows no reach.
     if made and asked[0] <= made.recipe.seq_len <= reach and (run / RUN_FILE).exists():
         record_reach(run, made.weights_sha256, reach)
-        lines.append(f"These weights are noted to reach {reach:,} tokens.")
+        basis = "" if any(results[0].retrieval or ()) else ", by the bound alone: no key is found"
+        lines.append(f"These weights are noted to reach {reach:,} tokens{basis}.")
     if options.plot:
         options.plot.write_text(render_lengths(model.files.name, results), encoding="utf-8")
+        lines.append(f"The plot is in {options.plot}.")
     table = {"lengths": to_table(results), "reach": reach, "documents_too_short": short}
     return table, "\n".join(lines)
 

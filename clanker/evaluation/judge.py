@@ -18,24 +18,29 @@ def entropy(ids: Sequence[int]) -> float:
     return -sum(count / len(ids) * math.log(count / len(ids)) for count in Counter(ids).values())
 
 
-@torch.no_grad()
-def judge(texts: Sequence[str], name: str, device: torch.device) -> Table:
-    """Both figures are in the judge's tokens, so that they compare across our tokenizers."""
-    transformers = import_extra("transformers", "judge", "--judge")
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        model = transformers.AutoModelForCausalLM.from_pretrained(name).to(device).eval()
-    except (OSError, ValueError) as error:
-        raise UsageError(f"--judge {name} cannot be loaded: {str(error).splitlines()[0]}") from None
-    encoded = (tokenizer.encode(text)[: model.config.max_position_embeddings] for text in texts)
-    if not (samples := [ids for ids in encoded if len(ids) > 1]):
-        raise UsageError("The samples are empty, so there is nothing to judge.")
-    nats = 0.0
-    for ids in samples:
-        tokens = torch.tensor([ids], device=device)
-        nats += float(model(tokens, labels=tokens).loss) * (len(ids) - 1)
-    return {
-        "generative_perplexity": math.exp(nats / sum(len(ids) - 1 for ids in samples)),
-        "sample_entropy": sum(map(entropy, samples)) / len(samples),
-        "samples": len(samples),
-    }
+class Judge:
+    def __init__(self, name: str, device: torch.device) -> None:
+        transformers = import_extra("transformers", "judge", "--judge")
+        try:
+            self._tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+            self._model = transformers.AutoModelForCausalLM.from_pretrained(name).to(device).eval()
+        except (OSError, ValueError) as error:
+            cause = str(error).splitlines()[0]
+            raise UsageError(f"--judge {name} cannot be loaded: {cause}") from None
+
+    @torch.no_grad()
+    def score(self, texts: Sequence[str]) -> Table:
+        """Both figures are in the judge's tokens, so that they compare across our tokenizers."""
+        longest = self._model.config.max_position_embeddings
+        encoded = (self._tokenizer.encode(text)[:longest] for text in texts)
+        if not (samples := [ids for ids in encoded if len(ids) > 1]):
+            raise UsageError("The samples are empty, so there is nothing to judge.")
+        nats = 0.0
+        for ids in samples:
+            tokens = torch.tensor([ids], device=self._model.device)
+            nats += float(self._model(tokens, labels=tokens).loss) * (len(ids) - 1)
+        return {
+            "generative_perplexity": math.exp(nats / sum(len(ids) - 1 for ids in samples)),
+            "sample_entropy": sum(map(entropy, samples)) / len(samples),
+            "samples": len(samples),
+        }

@@ -3,15 +3,18 @@
 from pathlib import Path
 
 from clanker.hub import REPO_ID
-from clanker.storage.run import RunFolder
+from clanker.storage.run import RUN_FILE, RunFolder
 
 RUNS_ROOT = Path("checkpoints")
 
 
 def find_path(name: str) -> Path:
-    """A bare name may be that of a run under checkpoints/."""
+    """A bare name may be that of a run under checkpoints/, even if a folder of text shares it."""
     path = Path(name).expanduser()
-    return RUNS_ROOT / path if not path.exists() and (RUNS_ROOT / path).exists() else path
+    holds_a_model = (path / RUN_FILE).exists() or any(path.glob("*.safetensors"))
+    is_bare = path.name == name
+    named = (is_bare or not path.exists()) and (RUNS_ROOT / path).exists()
+    return RUNS_ROOT / path if named and not holds_a_model else path
 
 
 def is_hub_id(name: str) -> bool:

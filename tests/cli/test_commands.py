@@ -1,5 +1,6 @@
 import ast
 import json
+import shutil
 import subprocess
 import sys
 
@@ -147,7 +148,21 @@ def test_the_plan_compares_sizes_and_scales_with_the_budget():
     assert (short["sessions"], long["sessions"], round(short["parameters"] / 1e6)) == (2, 4, 768)
     assert long["tokens"] == pytest.approx(2 * short["tokens"])
     assert short["dollars"] == pytest.approx(20 * 2.5, rel=0.02)
-    assert "base gives the best model" in clanker("plan", "--size", "08b").ok().out
+    words = clanker("plan", "--size", "08b").ok().out
+    assert "base gives the best model" in words and "Modal takes $2.97 an hour: $60." in words
+
+
+def test_a_run_is_found_by_name_beside_a_folder_of_text_of_that_name(twin, tmp_path):
+    shutil.copytree(twin, tmp_path / "checkpoints/books")
+    (tmp_path / "books").mkdir()
+    assert clanker("status", "books", "--json", cwd=tmp_path).json()["step"] == 20
+    clanker("status", "./books", cwd=tmp_path).refused("no run")
+
+
+def test_offline_mode_is_not_tried_again(tmp_path):
+    arguments = [sys.executable, "-m", "clanker", "prep", "--out-dir", tmp_path / "data"]
+    result = subprocess.run(arguments, env=clean_environment(), capture_output=True, text=True)
+    assert "HF_HUB_OFFLINE" in result.stderr and "Trying again" not in result.stderr
 
 
 def test_the_report_overlays_runs_and_keeps_text_as_text(trained, twin, tmp_path):

@@ -8,9 +8,9 @@ import torch
 import clanker as api
 from clanker.evaluation import lengths
 from clanker.evaluation.continuations import is_greedy, log_likelihood
-from clanker.evaluation.judge import entropy, judge
+from clanker.evaluation.judge import Judge, entropy
 from clanker.model import Denoiser, Query
-from tests.support.commands import clanker
+from tests.support.commands import before_call, clanker
 from tests.support.runs import documents
 
 
@@ -79,7 +79,7 @@ def test_the_judge_prefers_english_and_the_entropy_exposes_repetition(trained):
     name, cpu = "distilbert/distilgpt2", torch.device("cpu")
     english = "The ship left the harbour early in the morning, and nobody saw it again."
     good, bad, flat = (
-        judge([text], name, cpu) for text in (english, english[::-1], " the end" * 40)
+        Judge(name, cpu).score([text]) for text in (english, english[::-1], " the end" * 40)
     )
     assert (
         flat["generative_perplexity"] < good["generative_perplexity"] < bad["generative_perplexity"]
@@ -90,6 +90,11 @@ def test_the_judge_prefers_english_and_the_entropy_exposes_repetition(trained):
         "eval", trained, "--judge", name, "--samples", 2, "--seq-len", 24, "--json", env=online
     )
     assert result.json()["sample_entropy"] > 0
+
+
+def test_a_judge_that_cannot_be_loaded_is_refused_before_any_sampling(trained):
+    never = before_call("clanker.inference.generation:Generator.run", "os._exit(9)")
+    clanker("eval", trained, "--judge", "no/such-judge", hook=never).refused("no/such-judge")
 
 
 def test_the_bound_by_length_shares_its_masks_and_reports_short_documents(trained, tmp_path):
