@@ -31,7 +31,7 @@ from clanker.storage.tensors import load_into, named_weights
 from clanker.training.rows import read_row
 
 _RECIPE = new_recipe(RecipeOptions("tiny"))
-_RATES = (3e-4, 1e-3, 3e-3)
+_RATES = (1e-3, 3e-3, 1e-2)
 _SCORED_AT = (1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2, 3 / 4, 1)  # shares of the baseline's time
 _SPEEDUPS = (80, 56, 40, 28, 20, 14, 10, 7, 5, 3, 2, 1)
 _ALWAYS_DOWN_TO = 10
