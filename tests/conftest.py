@@ -2,6 +2,7 @@ import logging
 import multiprocessing
 import os
 import shutil
+import signal
 
 import pytest
 import torch
@@ -11,6 +12,8 @@ from tests.support.hub import Hub
 from tests.support.runs import documents, write_jsonl
 
 torch.set_num_threads(1)
+# A shell's background job ignores SIGINT, and so would every child that a test interrupts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):
