@@ -7,6 +7,7 @@ from html import escape
 
 COLOURS = ("#1f6fb2", "#d1601a", "#2a8c4a", "#a03cb0", "#8a6d1f", "#c2334d")
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 560, 300, 58, 28, 34, 44
+_LABEL_GAP = 28
 
 Point = tuple[float, float]
 
@@ -50,9 +51,11 @@ def line_chart(
     for tick in y_ticks:
         parts.append(f'<path d="M{_LEFT} {to_y(tick):.1f}H{_WIDTH - _RIGHT}" stroke="#e4e4e4"/>')
         parts.append(_text(_LEFT - 6, to_y(tick) + 4, _number(tick), "end"))
+    labelled_at = -math.inf
     for tick in x_ticks:
-        label = f"{tick:,.0f}" if log_x else _number(tick)
-        parts.append(_text(to_x(warp(tick)), _HEIGHT - _BOTTOM + 16, label))
+        if (x := to_x(warp(tick))) - labelled_at >= _LABEL_GAP:
+            label, labelled_at = f"{tick:,.0f}" if log_x else _number(tick), x
+            parts.append(_text(x, _HEIGHT - _BOTTOM + 16, label))
     for mark in marks:
         parts.append(
             f'<path d="M{to_x(warp(mark.x)):.1f} {_TOP}V{_HEIGHT - _BOTTOM}" stroke="#888"'
