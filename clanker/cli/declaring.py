@@ -1,7 +1,7 @@
 """Turning a function of option groups into a click command."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,7 @@ class _GroupedCommand(click.Command):
     """Its --help has the options in `first`, and then the others under their groups' headings."""
 
     first: Sequence[str] = ()
+    reworded: Mapping[str, str]
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         options = {each.name: each for each in self.get_params(ctx)}
@@ -29,20 +30,31 @@ class _GroupedCommand(click.Command):
         if self.first:
             sections["Other options"] = sections.pop("Options")
         for heading, members in sections.items():
-            shown = (
-                each.get_help_record(ctx) for each in members if isinstance(each, click.Option)
-            )
-            if records := list(filter(None, shown)):
+            shown = [each for each in members if isinstance(each, click.Option) and not each.hidden]
+            if shown:
                 with formatter.section(heading):
-                    formatter.write_dl(records)
+                    formatter.write_dl([self._entry(each, ctx) for each in shown])
+
+    def _entry(self, option: click.Option, ctx: click.Context) -> tuple[str, str]:
+        """Without click's notes on ranges, which a refusal gives when they matter."""
+        names, _ = option.get_help_record(ctx) or ("", "")
+        note = f" [default: {option.show_default}]" if option.show_default else ""
+        words = f"{option.help}{' [required]' if option.required else note}"
+        return names, self.reworded.get(str(option.name), words)
 
 
 def command_of(
-    *groups: type, arguments: str = "", first: str = "", example: str
+    *groups: type,
+    arguments: str = "",
+    first: str = "",
+    without: str = "",
+    reworded: Mapping[str, str] | None = None,
+    example: str,
 ) -> Callable[[Any], click.Command]:
     """The function gets the positional `arguments`, then each group filled in.
 
     Where two groups have an option of one name, the later one declares it, and both get its value.
+    The options in `without` are not offered, and those in `reworded` have that help instead.
     """
     names = arguments.split()
 
@@ -50,13 +62,15 @@ def command_of(
         def run(**parsed: Any) -> Any:
             log_variables_used(click.get_current_context())
             values = [parsed[name.rstrip(".").lower()] for name in names]
+            parsed |= dict.fromkeys(without.split())
             return function(*values, *(collect(group, parsed) for group in groups))
 
         positional = [
             click.Argument([name.rstrip(".")], nargs=-1 if "." in name else 1, required=True)
             for name in names
         ]
-        options = {option.name: option for group in groups for option in declare(group)}
+        declared = (option for group in groups for option in declare(group))
+        options = {each.name: each for each in declared if each.name not in without.split()}
         command = _GroupedCommand(
             function.__module__.rpartition(".")[2],
             callback=run,
@@ -65,7 +79,7 @@ def command_of(
             short_help=(inspect.getdoc(function) or "").partition("\n")[0],
             epilog=f"\b\nExample:\n  {example}",
         )
-        command.first = first.split()
+        command.first, command.reworded = first.split(), reworded or {}
         return command
 
     return build

@@ -23,8 +23,7 @@ def command(options: LaunchOptions, machine: MachineOptions) -> int:
     from clanker.launch.smoke import run_smoke
 
     protect_output()
-    if machine.max_dollars and not options.train.session.dollars_per_hour:
-        raise UsageError("--max-dollars needs this machine's price: add --dollars-per-hour.")
+    machine.require_price(options)
     if machine.chain and (machine.smoke or machine.prepare_only):
         raise UsageError("--chain trains to the end, so it excludes --smoke and --prepare-only.")
     if machine.chain or machine.on_exit:

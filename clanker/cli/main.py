@@ -15,10 +15,11 @@ from typing import Any, NoReturn
 import click
 
 from clanker import __version__
+from clanker.cli.hints import explain_usage, refuse_usual_command
 from clanker.disk import is_disk_full
 from clanker.errors import ClankerError
 from clanker.log import log_to_stderr, printable, redact
-from clanker.processes import exit_at_once, on_stop_signals, stop_with_parent
+from clanker.processes import STOP_EXIT_CODES, exit_at_once, on_stop_signals, stop_with_parent
 from clanker.streams import fill_closed_streams
 
 COMMANDS = (
@@ -50,6 +51,7 @@ class _LazyGroup(click.Group):
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        refuse_usual_command(cmd_name)
         return _load(cmd_name) if cmd_name in COMMANDS else None
 
 
@@ -87,7 +89,7 @@ def explain_errors(action: Callable[[], int | None]) -> int:
         error.show()
         return error.exit_code
     except click.ClickException as error:
-        return _report(error.format_message(), error.exit_code)
+        return _report(explain_usage(error), error.exit_code)
     except ClankerError as error:
         return _report(str(error), error.exit_code)
     except (KeyboardInterrupt, click.Abort):
@@ -104,5 +106,6 @@ def explain_errors(action: Callable[[], int | None]) -> int:
 
 
 def _report(message: str, exit_code: int) -> int:
-    print(("Error: " if exit_code else "") + printable(redact(message)), file=sys.stderr)
+    label = "" if exit_code in (0, *STOP_EXIT_CODES) else "Error: "
+    print(label + printable(redact(message)), file=sys.stderr)
     return exit_code

@@ -41,7 +41,7 @@ from clanker.errors import UsageError
 from clanker.evaluation.options import EvalOptions
 from clanker.inference.options import SamplingOptions
 from clanker.launch.options import MAIN_OPTIONS, LaunchOptions
-from clanker.launch.pilots import SweepOptions, plan_pilots, sweep_name
+from clanker.launch.pilots import SWEEP_HELP, SweepOptions, plan_pilots, sweep_name
 from clanker.launch.sweep import Sweep
 from clanker.log import printable
 from clanker.mirror.history import check_mirror_options
@@ -118,13 +118,13 @@ def chain(options: LaunchOptions, cloud: CloudOptions, asked: ChainOptions) -> A
     SweepOptions,
     CloudOptions,
     first="lr_scale set size source steps gpu max_dollars run",
+    reworded=SWEEP_HELP,
     example=f"{PROGRAM} sweep --size 08b --lr-scale 0.5,1,2 --max-dollars 10",
 )
 def sweep(options: LaunchOptions, asked: SweepOptions, cloud: CloudOptions) -> Action:
     """Train a short pilot for each of the given values, and name the best.
 
-    Each pilot has the given budget, or 200 steps. --run names the sweep, and --max-dollars is for
-    all of it. This command starts each pilot, and the same command goes on if it is stopped.
+    This command starts each pilot, and the same command goes on if it is stopped.
     """
     pilots = plan_pilots(options, asked)
     for pilot in pilots:

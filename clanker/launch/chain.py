@@ -11,12 +11,12 @@ from pathlib import Path
 
 from clanker.data.folder import META_FILE
 from clanker.errors import ClankerError, UsageError
+from clanker.launch.child import launch_in_child
 from clanker.launch.launcher import DATA_ROOT, run_folder
 from clanker.launch.on_exit import run_on_exit
 from clanker.launch.options import LaunchOptions, MachineOptions
 from clanker.log import log, log_to_file
-from clanker.options import to_arguments, unset_variables
-from clanker.processes import STOP_EXIT_CODES, exit_at_once, on_stop_signals, spawn, supervise
+from clanker.processes import STOP_EXIT_CODES, exit_at_once, on_stop_signals
 from clanker.runs.spending import affordable_deadline
 from clanker.storage.records import is_finished
 from clanker.storage.run import LOG_FILE, RunFolder
@@ -100,14 +100,11 @@ class Chain:
             self._time_box = TimeBox(self._options.train.session.ends_at(time.time()))
 
     def _run_session(self) -> int:
-        deadline, machine = (
-            self._time_box.deadline,
+        machine, deadline = (
             replace(self._machine, chain=None, on_exit=None),
+            self._time_box.deadline,
         )
-        arguments = [*to_arguments(self._options), *to_arguments(machine), f"--deadline={deadline}"]
-        child = spawn(["launch", *arguments], env=unset_variables(LaunchOptions, MachineOptions))
-        stall_seconds = self._options.train.session.stall_seconds()
-        return supervise([child], deadline, stall_seconds, self._signals.append)
+        return launch_in_child(self._options, machine, deadline, self._signals.append)
 
     def _is_over(self, code: int) -> bool:
         """Whether another session would have nothing to do."""

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 
 from clanker.errors import ClankerError
+from clanker.launch.child import launch_in_child
 from clanker.launch.options import LaunchOptions, MachineOptions
-from clanker.options import to_arguments, unset_variables
-from clanker.processes import STOP_EXIT_CODES, spawn, supervise
+from clanker.processes import STOP_EXIT_CODES
 from clanker.runs.view import RunView
 from clanker.storage.places import RUNS_ROOT
 from clanker.storage.run import RunFolder
@@ -29,10 +29,6 @@ class LocalTrainer:
 
     def train(self, options: LaunchOptions, max_dollars: float | None) -> None:
         machine, signals = replace(self.machine, max_dollars=max_dollars), list[int]()
-        arguments = [*to_arguments(options), *to_arguments(machine), f"--deadline={self.deadline}"]
-        env = unset_variables(LaunchOptions, MachineOptions)
-        child = spawn(["launch", *arguments], env=env, stdout=2)
-        stall_seconds = options.train.session.stall_seconds()
-        code = supervise([child], self.deadline, stall_seconds, signals.append)
+        code = launch_in_child(options, machine, self.deadline, signals.append, stdout=2)
         if code or signals:
             raise PilotEndedError(str(options.run), code or 128 + signals[0])

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from clanker.data.options import PrepOptions, WorkerOptions
+from clanker.errors import UsageError
 from clanker.options import COUNT, PATH, POSITIVE, flag, option
 from clanker.runs.options import TrainOptions
 
@@ -45,3 +46,7 @@ class MachineOptions:
         "A shell command to run after the last session, such as one that stops this machine.",
         metavar="COMMAND",
     )
+
+    def require_price(self, options: LaunchOptions) -> None:
+        if self.max_dollars and not options.train.session.dollars_per_hour:
+            raise UsageError("--max-dollars needs this machine's price: add --dollars-per-hour.")

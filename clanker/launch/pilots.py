@@ -20,6 +20,13 @@ MOST_PILOTS = 64
 _LONGEST_NAME = 56  # which leaves room for a repeat's suffix
 _LR_SCALE = "optimizer.lr_scale"
 _COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^\[]*\])")
+SWEEP_HELP = {  # of the options that mean something else in a sweep
+    "run": "The sweep's name, with which its pilots' names begin. [default: SIZE-sweep]",
+    "steps": f"Each pilot's length, in optimizer steps. [default: {DEFAULT_STEPS}]",
+    "tokens": "Each pilot's length, in tokens.",
+    "budget_hours": "Each pilot's length, in hours of training steps.",
+    "max_dollars": "The most that all the pilots together may cost. Give it each time.",
+}
 
 
 @dataclass(frozen=True)

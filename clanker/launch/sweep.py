@@ -6,6 +6,7 @@ It stores nothing of its own. Each pilot is an ordinary run, so the same command
 import shlex
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
@@ -40,7 +41,7 @@ class Outcome:
     is_complete: bool
     report: Path
 
-    @property
+    @cached_property
     def ranking(self) -> Ranking | None:
         return rank(list(self.views.values()))
 

@@ -68,6 +68,31 @@ def test_help_has_the_main_options_first_and_every_option_once():
     shown = [line.split()[0] for line in text.splitlines() if line.startswith("  --")]
     declared = [option.opts[0] for option in launch.command.params if not option.hidden]
     assert sorted(shown) == sorted(declared)
+    assert "[default: 08b]" in text and "x>=" not in text
+
+
+def test_a_sweeps_help_speaks_of_pilots_and_offers_no_chain():
+    text = " ".join(clanker("sweep", "--help").ok().out.split())
+    assert "--steps N Each pilot's length" in text and "--runs-root" in text
+    assert "whole run's" not in text and "--chain" not in text
+
+
+@pytest.mark.parametrize(
+    ("typed", "words"),
+    [
+        ("launch --lr 3e-4", "Use --lr-scale. It multiplies"),
+        ("launch --batch_size 8", "Use --batch."),
+        ("launch --seq_len=512", "Use --seq-len."),
+        ("launch --resume", "also goes on with it"),
+        ("launch --lr-scale 0.5,1", "run a sweep"),
+        ("train --dataset books", "Use --data-dir."),
+        ("plan --source books", "Use --scale."),
+        ("status --lr 1", "No such option"),
+        ("convert org/name", "--recipe convert --init-from"),
+    ],
+)
+def test_another_trainers_word_is_answered_with_ours(typed, words):
+    clanker(*typed.split()).refused(words)
 
 
 @pytest.mark.parametrize(
