@@ -27,7 +27,6 @@ from clanker.sizes import SIZES
 from clanker.storage.places import RUNS_ROOT
 from clanker.tables import Table
 
-_SOURCE_NOTE = "The commands below read FineWeb-Edu. For your own text, give them your --source."
 _DEFAULT_SOURCE_BILLIONS = 10
 _LARGE_SOURCE = "hf:HuggingFaceFW/fineweb-edu:sample-350BT"
 
@@ -127,7 +126,7 @@ def command(
         print_json({**table, "best_size": best, "warning": warning})
         return
     price_note = None if options.dollars_per_hour else render.describe_price(machine, on_modal)
-    source_note = _SOURCE_NOTE if options.scale and not meta else None
+    source_note = None if meta else _source_note(plan, options)
     print(printable("\n".join(filter(None, [text, price_note, source_note, warning, ending]))))
 
 
@@ -176,6 +175,17 @@ def _data_options(options: PlanOptions, meta: DataMeta | None) -> PrepOptions:
     return replace(
         PrepOptions.of(meta.options), vocab_size=None, tokenizer=None, tokenizer_kind=None
     )
+
+
+def _source_note(plan: Plan, options: PlanOptions) -> str | None:
+    if not find_size(plan.recipe.size).needs_gpu:
+        return (
+            f"{plan.recipe.size} is for trials on a CPU. Without a --source it reads Python's "
+            "standard library, which is far less text than this."
+        )
+    if options.scale:
+        return "The commands below read FineWeb-Edu. For your own text, give them your --source."
+    return None
 
 
 def _parent(name: str | None) -> KnownParent | None:

@@ -18,6 +18,7 @@ from clanker.prep import specs
 from clanker.recipe.resolve import find_size
 from clanker.recipe.schema import Recipe
 from clanker.runs.request import DataEstimate, RunPlan
+from clanker.storage.places import SMOKE_FOLDER
 from clanker.storage.records import RunRecord
 
 _LARGEST_LIKELY_VOCABULARY = 152_000
@@ -80,7 +81,8 @@ class DataRoot:
         path, options = self._new_folder(plan)
         folder = prepare(path, PrepJob(options, self.workers, deadline, self._pins or {}))
         log.info("%s", describe(folder))
-        warn_if_short(folder, self.asked.scale)
+        if plan.history.folder.path.parent.name != SMOKE_FOLDER:  # whose --scale is not the user's
+            warn_if_short(folder, self.asked.scale)
         return folder
 
     def _new_folder(self, plan: RunPlan) -> tuple[Path, StoredOptions]:

@@ -20,6 +20,7 @@ from clanker.processes import spawn, supervise
 from clanker.recipe.options import BudgetOptions
 from clanker.storage.checkpoint import RECIPE_FILE
 from clanker.storage.metrics import of_kind, read_metrics
+from clanker.storage.places import SMOKE_FOLDER
 from clanker.storage.records import MirrorTarget
 from clanker.storage.run import METRICS_FILE, RunFolder
 
@@ -37,7 +38,7 @@ def run_smoke(options: LaunchOptions, machine: MachineOptions) -> int:
         )
     if target is not None:
         _probe(target)
-    scratch = RunFolder(folder.path.parent / ".smoke" / folder.path.name)
+    scratch = RunFolder(folder.path.parent / SMOKE_FOLDER / folder.path.name)
     if stored is None:
         options = replace(options, prep=replace(options.prep, scale=_SCALE))
     train = replace(options.train, budget=BudgetOptions(steps=_STEPS), mirror=MirrorOptions("none"))

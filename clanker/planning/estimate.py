@@ -16,6 +16,7 @@ from clanker.recipe.schema import Recipe, Stage
 ASSUMED_MFU = 0.40
 MOST_PASSES = 4  # after which a next-token loss gains little (Muennighoff et al., 2023)
 SESSION_OVERHEAD_HOURS = 0.15  # start-up, compilation, validations, the last save and upload
+SHORTEST_STEP_SECONDS = 0.02  # assumed: a GPU waits this long for its kernels to be launched
 _WEB_SPAN = 2500  # an assumed token-weighted mean length of web documents, within 8k rows
 
 
@@ -80,7 +81,17 @@ class Plan:
         if (self.fit(stage) or MicroBatching(1, recompute=True)).recompute:
             flops *= 4 / 3
         busy_gpus = shape.rows / math.ceil(shape.rows / self.machine.count)
-        return ASSUMED_MFU * self.machine.card.peak_tflops * 1e12 * busy_gpus / flops
+        by_flops = ASSUMED_MFU * self.machine.card.peak_tflops * 1e12 * busy_gpus / flops
+        return min(by_flops, shape.tokens / SHORTEST_STEP_SECONDS)
+
+    @property
+    def has_small_steps(self) -> bool:
+        """Whether launching kernels, and not arithmetic, is what limits some stage."""
+        return any(
+            self._estimated_speed(stage)
+            >= self.recipe.step_shape(stage).tokens / SHORTEST_STEP_SECONDS
+            for stage in self.recipe.stages
+        )
 
     @cached_property
     def stage_tokens(self) -> list[float]:

@@ -6,7 +6,13 @@ from dataclasses import replace
 
 from clanker.log import format_bytes, format_table
 from clanker.planning.advice import Advice, worthwhile
-from clanker.planning.estimate import ASSUMED_MFU, Machine, Plan, training_hours
+from clanker.planning.estimate import (
+    ASSUMED_MFU,
+    SHORTEST_STEP_SECONDS,
+    Machine,
+    Plan,
+    training_hours,
+)
 from clanker.recipe.options import DEFAULT_HOURS
 from clanker.recipe.schema import Stage
 from clanker.tables import Table
@@ -15,6 +21,10 @@ from clanker.tables import Table
 def _basis(plan: Plan) -> str:
     if plan.measured:
         return f"Estimated, at the speed measured in {plan.measured.source}"
+    if plan.has_small_steps:
+        return (
+            f"Estimated, at {1 / SHORTEST_STEP_SECONDS:g} steps a second, too small to fill a GPU"
+        )
     return f"Estimated, at {ASSUMED_MFU:.0%} of the GPU's peak speed on web-like documents"
 
 
@@ -81,8 +91,8 @@ def long_form(plan: Plan, hours: float) -> str:
     rows = {
         "Parameters": f"{plan.parameters:,} (exact)",
         "GPU memory": memory if plan.fits else f"{memory}: it does not fit",
-        "Tokens": f"{_count(plan.tokens)}, {table['tokens_per_parameter']:g} per parameter, at "
-        f"{table['tokens_per_second']:,} a second",
+        "Tokens": f"{_count(plan.tokens)}, {_rounded(plan.tokens / plan.parameters)} per "
+        f"parameter, at {table['tokens_per_second']:,} a second",
         "Data": data,
         "Disk": f"{format_bytes(table['disk_bytes'])} for checkpoints, "
         f"{format_bytes(table['data_bytes'])} for data",

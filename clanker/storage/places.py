@@ -6,6 +6,7 @@ from clanker.hub import REPO_ID
 from clanker.storage.run import RUN_FILE, RunFolder
 
 RUNS_ROOT = Path("checkpoints")
+SMOKE_FOLDER = ".smoke"  # beside the runs
 
 
 def find_path(name: str) -> Path:

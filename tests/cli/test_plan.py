@@ -61,6 +61,14 @@ def test_repeated_data_favours_a_smaller_size():
     assert (little["best_size"], much["best_size"]) == ("base", "large")
 
 
+def test_small_steps_are_not_credited_with_the_cards_speed():
+    tiny = plan("--size", "tiny")
+    assert tiny["tokens_per_second"] == plan("--size", "tiny", "--gpu", "H100")["tokens_per_second"]
+    said = clanker("plan", "--size", "tiny").ok().out
+    assert "too small to fill a GPU" in said and "standard library" in said
+    assert "too small" not in clanker("plan", "--size", "base", "--gpu", "H100:8").ok().out
+
+
 def test_cheap_cards_are_planned_for_and_not_asked_of_modal():
     assert len({parse_gpu(n, on_modal=False) for n in ("RTX 4090", "rtx4090", "4090")}) == 1
     drivers = ("NVIDIA GeForce RTX 3090", "NVIDIA GeForce RTX 5090", "NVIDIA RTX A6000")
@@ -98,7 +106,9 @@ def test_a_pilots_speed_is_used_for_the_same_work_on_the_same_card(twin, tmp_pat
 
 @pytest.mark.slow
 def test_the_smoke_runs_speed_is_kept_for_the_plan(corpus, tmp_path):
-    clanker("launch", *twin_flags(corpus), "--smoke", cwd=tmp_path).ok()
+    assert (
+        "--scale 0" not in clanker("launch", *twin_flags(corpus), "--smoke", cwd=tmp_path).ok().err
+    )
     (metrics,) = tmp_path.glob("checkpoints/.*/*/metrics.jsonl")
     as_if_on("Tesla T4", metrics, 1234)
     said = clanker("plan", *SHAPE, "--gpu", "T4", cwd=tmp_path).ok().out
