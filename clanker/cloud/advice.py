@@ -32,7 +32,6 @@ class Advice:
             (rf"\bclanker ({_SAME_VERBS})(?: {folder}|(?=`| --))", self.command(r"\1")),
             (rf"\bclanker (\w+) {folder}", rf"{download} && clanker \1 checkpoints/{run}"),
             (r"(?<=`)(?:clanker (?:launch|train)|python a100_train\.py)\b", PROGRAM),
-            (r" Another Ctrl-C [^.]*\.", ""),  # no keyboard reaches a container
             (r"(?<=`)clanker prep\b", f"{PROGRAM} prep"),
             (rf"(?<![\w/]){root}/(checkpoints|data)\b/?", rf"{self.app_name}-\1:/"),
         ):

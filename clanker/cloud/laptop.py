@@ -31,7 +31,7 @@ from clanker.devices.cards import DEFAULT_GPU, parse_gpu
 from clanker.errors import ClankerError, UsageError
 from clanker.launch.checks import check_recipe, check_values
 from clanker.launch.options import LaunchOptions
-from clanker.log import format_bytes, log, printable
+from clanker.log import counted, format_bytes, log, printable
 from clanker.options import to_arguments
 from clanker.planning.modal_hardware import Hardware
 from clanker.recipe.options import DEFAULT_HOURS
@@ -131,7 +131,7 @@ class Laptop:
         state = chains.state_of(self.services, run, chain)
         resuming = f" To go on: {self.services.advice(run).command('chain')} --resume"
         return printable(
-            f"Chain of {run}: {state}. {chain.sessions} sessions "
+            f"Chain of {run}: {state}. {counted(chain.sessions, 'session')} "
             f"of {chain.order.hours:g} h on {chain.order.gpu} so far{when}."
             f"{resuming if state == 'paused' else ''}"
         )

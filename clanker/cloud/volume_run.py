@@ -16,7 +16,7 @@ from clanker.recipe.schema import Recipe
 from clanker.runs.status import Status, status_of
 from clanker.runs.view import RunView
 from clanker.storage.checkpoint import MANIFEST_FILE, RECIPE_FILE, Checkpoint
-from clanker.storage.metrics import parse_metrics
+from clanker.storage.metrics import Event, parse_metrics
 from clanker.storage.receiving import choose_step, receive_run, receive_weights
 from clanker.storage.records import RUN_FORMAT, CheckpointRecord, RunRecord
 from clanker.storage.run import FAILURE_FILE, LOCK_FILE, LOG_FILE, METRICS_FILE, RUN_FILE, RunFolder
@@ -60,21 +60,14 @@ class VolumeRun:
         return bool(self._checkpoints())
 
     def status(self, running: bool, *, with_metrics: bool = True) -> Status:
-        if not (content := self._read(f"{self.name}/{RUN_FILE}")):
-            if running:
-                raise UsageError(f"{self.name} has no status yet: its data is being prepared.")
-            raise self.missing_error()
-        run = decode_manifest(content, RunRecord, RUN_FORMAT, RUN_FILE)
-        metrics = self._read(f"{self.name}/{METRICS_FILE}") if with_metrics else b""
-        events = parse_metrics(metrics.splitlines())
-        failure = self._read(f"{self.name}/{FAILURE_FILE}").decode(errors="replace") or None
-        return status_of(run, next(iter(self._checkpoints()), None), events, running, failure)
+        return self._status(running, self._events() if with_metrics else [], self._newest())
 
     def view(self, running: bool) -> RunView:
         recipe = parse_recipe(self._read(f"{self.name}/{RECIPE_FILE}"), f"of {self.name}")
-        events = parse_metrics(self._read(f"{self.name}/{METRICS_FILE}").splitlines())
-        fingerprint = next((each.run.data.fingerprint for each in self._checkpoints()), None)
-        return RunView(self.status(running), events, recipe, self.account().spent, fingerprint)
+        events, newest = self._events(), self._newest()
+        status = self._status(running, events, newest)
+        fingerprint = newest.run.data.fingerprint if newest else None
+        return RunView(status, events, recipe, self.account().spent, fingerprint)
 
     def log_tail(self, count: int) -> str:
         lines = self._read(f"{self.name}/{LOG_FILE}").decode(errors="replace").splitlines()
@@ -103,6 +96,23 @@ class VolumeRun:
             )
         metrics = self._read(f"{self.name}/{METRICS_FILE}")
         return receive_run(record, out, download, metrics, lock=can_lock)
+
+    def _status(
+        self, running: bool, events: list[Event], newest: CheckpointRecord | None
+    ) -> Status:
+        if not (content := self._read(f"{self.name}/{RUN_FILE}")):
+            if running:
+                raise UsageError(f"{self.name} has no status yet: its data is being prepared.")
+            raise self.missing_error()
+        run = decode_manifest(content, RunRecord, RUN_FORMAT, RUN_FILE)
+        failure = self._read(f"{self.name}/{FAILURE_FILE}").decode(errors="replace") or None
+        return status_of(run, newest, events, running, failure)
+
+    def _events(self) -> list[Event]:
+        return parse_metrics(self._read(f"{self.name}/{METRICS_FILE}").splitlines())
+
+    def _newest(self) -> CheckpointRecord | None:
+        return next(iter(self._checkpoints()), None)
 
     def _checkpoints(self) -> list[CheckpointRecord]:
         records = []

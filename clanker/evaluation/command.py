@@ -16,6 +16,7 @@ from clanker.evaluation.options import DEFAULT_SAMPLES, DEFAULT_TOKENS, EvalOpti
 from clanker.evaluation.text import chosen_text
 from clanker.inference.loaded_model import LoadedModel
 from clanker.inference.options import DEFAULT_NEW_TOKENS, SamplingOptions
+from clanker.log import counted
 from clanker.storage.reach import record_reach
 from clanker.storage.run import RUN_FILE
 from clanker.tables import Table, to_table
@@ -57,7 +58,7 @@ def _judged(model: LoadedModel, options: EvalOptions) -> tuple[Table, str]:
     table = judge.score([sample.text for sample in samples])
     return table, (
         f"Perplexity {table['generative_perplexity']:,.1f} under {options.judge}, at an entropy "
-        f"of {table['sample_entropy']:.2f} nats, over {table['samples']} samples."
+        f"of {table['sample_entropy']:.2f} nats, over {counted(table['samples'], 'sample')}."
     )
 
 
@@ -67,7 +68,7 @@ def _by_length(model: LoadedModel, options: EvalOptions) -> tuple[Table, str]:
     windows = lengths.windows_of(documents, asked[-1])
     results = lengths.by_length(model, windows, asked, options.max_tokens or DEFAULT_TOKENS)
     short, reach = sum(len(d) < asked[-1] for d in documents), lengths.reach(results)
-    lines = [f"{short:,} of {len(documents):,} documents are too short, and are left out."]
+    lines = [f"Left out as too short: {short:,} of {counted(len(documents), 'document')}."]
     for result in results:
         found = f"{statistics.fmean(result.retrieval):.0%}" if result.retrieval else "no room for"
         lines.append(

@@ -2,13 +2,15 @@
 
 import random
 import statistics
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from clanker.data.stored_options import StoredOptions
 from clanker.errors import UsageError
-from clanker.log import log
+from clanker.log import counted, log
 from clanker.prep.readers.conversations import Conversation
 from clanker.prep.readers.reading import Reading, excerpt
 from clanker.prep.sources import Document, Source, some_names
@@ -98,7 +100,7 @@ def describe_source(found: Preview) -> str:
     noun = "conversation" if found.conversations else "document"
     lines = [
         f"{role} {found.source}{split}{files}: {'; '.join(found.read)}.",
-        f"  {about}{found.documents:,} {noun}{'' if found.documents == 1 else 's'}, "
+        f"  {about}{counted(found.documents, noun)}, "
         f"typically of {found.typical_length:,} {found.unit}. "
         f"One starts {excerpt(found.start, _START_CHARS)}",
     ]
@@ -115,6 +117,10 @@ def stored_previews(summary: Table) -> list[Preview]:
     return [from_table(Preview, table, "meta.json") for table in summary.get("sources", ())]
 
 
+def describe_skipped(skipped: Mapping[str, int]) -> str:
+    return "Skipped: " + ", ".join(f"{what} ({count:,})" for what, count in skipped.items()) + "."
+
+
 def _why(readings: list[Reading]) -> str:
-    skipped = [f"{count:,} {what}" for each in readings for what, count in each.skipped.items()]
-    return f" Skipped: {', '.join(skipped[:3])}." if skipped else ""
+    skipped = sum((each.skipped for each in readings), Counter[str]())
+    return f" {describe_skipped(skipped)}" if skipped else ""

@@ -7,8 +7,8 @@ import numpy as np
 from clanker.data.folder import DataFolder
 from clanker.data.shards import Shard
 from clanker.data.tokenizer import Tokenizer
-from clanker.log import log
-from clanker.prep.preview import show, stored_previews
+from clanker.log import counted, log
+from clanker.prep.preview import describe_skipped, show, stored_previews
 from clanker.prep.sharding import Packed
 from clanker.tables import Table
 
@@ -71,21 +71,20 @@ def describe(folder: DataFolder) -> str:
     lengths = summary["document_tokens"]
     extent = "all that --scale allows" if summary["reached_scale"] else "the sources have no more"
     lines = [
-        f"{folder.path}: {meta.documents:,} documents, {meta.train_tokens:,} training tokens"
-        f" ({extent}), "
-        f"{meta.val_tokens:,} for validation.",
+        f"{folder.path}: {counted(meta.documents, 'document')}, "
+        f"{meta.train_tokens:,} training tokens ({extent}), {meta.val_tokens:,} for validation.",
         f"Vocabulary {meta.vocab_size:,}, {summary['bytes_per_token']:.2f} bytes per token. "
         f"Document lengths in tokens: median {lengths['median']:,}, "
         f"90th percentile {lengths['p90']:,}, longest {lengths['longest']:,}.",
     ]
     if meta.conversations:
         lines.append(
-            f"{meta.conversations:,} conversations are among them, in which only the assistant's "
-            f"turns are scored: about {summary['scored_share']:.0%} of all training tokens are."
+            f"They include {counted(meta.conversations, 'conversation')}. Only the assistant's "
+            f"turns are scored, which leaves about {summary['scored_share']:.0%} of all tokens."
         )
     if len(shares := summary["source_shares"]) > 1:
         pairs = zip(meta.options.source or (), shares, strict=True)
         lines.append("Shares: " + ", ".join(f"{spec} {share:.0%}" for spec, share in pairs) + ".")
     if skipped := summary["skipped"]:
-        lines.append("Skipped: " + ", ".join(f"{n:,} {what}" for what, n in skipped.items()) + ".")
+        lines.append(describe_skipped(skipped))
     return "\n".join(lines)

@@ -8,7 +8,7 @@ from typing import Literal
 
 from clanker.devices.fallbacks import describe_fallbacks
 from clanker.errors import DamagedError, UsageError
-from clanker.log import format_duration
+from clanker.log import counted, format_duration
 from clanker.runs.health import given_up_message
 from clanker.storage.checkpoint import MANIFEST_FILE, Checkpoint
 from clanker.storage.metrics import Event, of_kind, read_metrics
@@ -45,6 +45,7 @@ class Status:
     failure: str | None
     warnings: tuple[str, ...]
     divergences: int = 0
+    max_dollars: float | None = None  # on a rented machine; Modal keeps its own
 
 
 def read_status(folder: RunFolder) -> Status:
@@ -103,7 +104,7 @@ def status_of(
         rate = f", with 1/{2**count} of the learning rate" if count <= MOST_RETRIES else ""
         warnings.append(f"{rollback}{rate}.")
     if newest and newest.counters.skipped_steps:
-        warnings.append(f"{newest.counters.skipped_steps} steps were skipped as not finite.")
+        warnings.append(f"Skipped as not finite: {counted(newest.counters.skipped_steps, 'step')}.")
     warnings += describe_fallbacks(last.get("fallbacks", {}))
     return Status(
         name=run.name,
@@ -123,6 +124,7 @@ def status_of(
         failure=failure,
         warnings=tuple(warnings),
         divergences=len(newest.rollbacks) if newest else 0,
+        max_dollars=run.max_dollars,
     )
 
 
@@ -168,6 +170,8 @@ def describe(status: Status) -> str:
         lines.append(f"Last validation bound: {status.val_nelbo:.3f} nats per token.")
     if status.mirror:
         lines.append(f"Mirror: {status.mirror}.")
+    if status.max_dollars:
+        lines.append(f"Spending limit on a rented machine: ${status.max_dollars:,.2f}.")
     if status.failure:
         lines.append(f"The last session failed: {status.failure}")
     return "\n".join([*lines, *(f"Warning: {warning}" for warning in status.warnings)])

@@ -10,7 +10,7 @@ import torch
 from clanker.data.folder import DataFolder
 from clanker.devices import kernel_choice
 from clanker.devices.kernel_check import KernelCheck
-from clanker.log import format_duration, log
+from clanker.log import counted, format_duration, log
 from clanker.mirror.uploader import Uploader
 from clanker.model import Network, initialize, initialize_adapter
 from clanker.processes import on_stop_signals
@@ -174,5 +174,5 @@ def _session_line(time_box: TimeBox, newest: Checkpoint | None, uploader: Upload
     parts = [f"session left {format_duration(max(time_box.seconds_left(), 0))}"]
     parts.append(f"saved step {newest.step}" if newest else "not saved yet")
     if uploader is not None and newest is not None:
-        parts.append(f"mirror {uploader.steps_behind()} steps behind")
+        parts.append(f"mirror {counted(uploader.steps_behind(), 'step')} behind")
     return ", ".join(parts)

@@ -95,9 +95,10 @@ class Ending:
             return f"{why} No step was taken."
         if is_finished(newest.record, budget):
             place = shlex.quote(str(self._run.folder.path))
+            verb = "chat" if self._run.record.data.conversations else "sample"
             return (
                 f"The run is finished, at step {newest.step} of a budget of {budget}. It is in "
-                f"{newest.path}. Try `clanker sample {place}`, or raise the budget to train on."
+                f"{newest.path}. Try `clanker {verb} {place}`, or raise the budget to train on."
             )
         counters = newest.record.counters
         progress = newest.record.pace.refit(budget, counters).progress(counters)

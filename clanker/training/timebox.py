@@ -1,5 +1,6 @@
 """When a session stops: in time for its last save and upload, or on a signal."""
 
+import os
 import signal
 import time
 from collections import deque
@@ -26,7 +27,9 @@ class TimeBox:
         if self._interrupts > 1:
             exit_at_once(number)
         if not self.signal:
-            log.info("Saving and stopping. Another Ctrl-C exits at once, without the save.")
+            is_typed = number == signal.SIGINT and os.isatty(2)
+            advice = " Another Ctrl-C exits at once, without the save." if is_typed else ""
+            log.info("Saving and stopping.%s", advice)
         self.note_signal(number)
 
     def note_signal(self, number: int) -> None:

@@ -256,7 +256,6 @@ def test_a_chains_end_allows_for_its_schedule(cron, hours_left, days, done):
         ),
         ("in /vol/checkpoints/a.b/step-00000020.", "in app-checkpoints:/a.b/step-00000020."),
         ("Run `clanker prep` on /vol/data/x", "Run `M prep` on app-data:/x"),
-        ("Stopping. Another Ctrl-C exits at once, without the save.", "Stopping."),
         ("`clanker pull you/name`, /home/vol/data", "`clanker pull you/name`, /home/vol/data"),
     ],
 )

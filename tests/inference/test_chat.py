@@ -24,6 +24,10 @@ def test_it_answers_every_turn_and_stops(chat_run, strategy):
         model.chat([{"role": "wizard", "content": "Hello"}])
 
 
+def test_a_run_on_conversations_ends_by_offering_a_chat(chat_run):
+    assert "Try `clanker chat " in (chat_run / "train.log").read_text()
+
+
 def test_stock_transformers_chats_with_the_export(chat_run, tmp_path):
     import transformers
 

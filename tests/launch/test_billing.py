@@ -79,6 +79,7 @@ def test_max_dollars_ends_the_session_and_is_remembered_on_another_machine(
     clanker(*flags, "--max-dollars", 40, **place).refused("--dollars-per-hour")
     clanker(*flags, *A_DOLLAR_A_SECOND, "--max-dollars", 60, "--ckpt-every", 5, **place).ok()
     assert 45 < spent(run) < 60 + 25
+    assert "limit on a rented machine: $60.00" in clanker("status", run).ok().out
     step = status(run).step
     shutil.rmtree(run)
     clanker(*flags, **place).refused("spending limit of $60.00", "--dollars-per-hour")

@@ -122,6 +122,16 @@ def test_a_killed_sweep_goes_on_names_the_best_and_reports_why(corpus, tmp_path)
     assert "<td>optimizer.matrix_lr" not in page
 
 
+def test_ctrl_c_stops_a_sweep_and_is_not_called_an_error(corpus, tmp_path):
+    flags = [*SHAPE, "--source", corpus, "--vocab-size", 300, "--steps", 10**6, "--log-every", 1]
+    sweep = Command("sweep", *flags, "--lr-scale", "0.5,1", cwd=tmp_path).until_said("step 1 ")
+    sweep.send(signal.SIGINT)
+    result = sweep.wait()
+    assert result.code == 130 and "was stopped" in result.err and "Error" not in result.err
+    assert "Ctrl-C" not in result.err  # which only a terminal is told of
+    assert "The same command goes on" in result.out
+
+
 def test_runs_lists_state_score_and_cost_past_a_damaged_run(trained, twin, tmp_path):
     assert "no runs" in clanker("runs", cwd=tmp_path).ok().out
     for name, source in (("a", trained), ("b", twin)):

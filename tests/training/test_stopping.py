@@ -83,7 +83,7 @@ def test_a_step_that_is_not_finite_is_skipped_and_still_consumes_its_rows(train,
     assert "Step 5 is skipped" in result.err
     assert status(run).tokens == status(twin).tokens
     assert [step for step, skipped in logged(run, "skipped") if skipped] == [5]
-    assert "1 steps were skipped" in status(run).warnings[0]
+    assert "not finite: 1 step." in status(run).warnings[0]
 
 
 def test_a_streak_of_them_stops_the_run_with_its_checkpoint_intact(train, run, twin):

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import IO
 
+from clanker.log import counted
 from clanker.prep.readers import released
 from clanker.prep.readers.choosing import read_records
 from clanker.prep.readers.conversations import Conversation
@@ -128,6 +129,6 @@ def _records(rows: Rows, header: Header, names: list[str], reading: Reading) -> 
         ):
             reading.skipped["repeated headers"] += 1
         elif len(row) > width and "".join(row[width:]).strip():
-            reading.bad(place, f"it has {len(row)} cells, and the first row has {width}")
+            reading.bad(place, f"it has {counted(len(row), 'cell')}, and the first row has {width}")
         else:
             yield dict(zip(names, row, strict=False)), place
