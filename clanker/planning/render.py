@@ -135,7 +135,9 @@ def describe_price(machine: Machine, on_modal: bool) -> str:
     price = f"${machine.dollars_per_hour:.2f} an hour"
     if on_modal:
         return f"{price} is Modal's list price, with cores and memory."
-    return f"{price} is a typical price. Give your own with --dollars-per-hour."
+    return (
+        f"{price} is typical, and some offers are twice that. Give yours with --dollars-per-hour."
+    )
 
 
 def describe_cut(plan: Plan, hours: float) -> str:

@@ -8,6 +8,8 @@ from clanker.cli import launch
 from clanker.cloud import verbs
 from clanker.devices.cards import card_named, parse_gpu
 from clanker.errors import UsageError
+from clanker.planning.parents import PARENTS
+from clanker.weights.files import open_without_weights
 from tests.support.commands import SHAPE, clanker, twin_flags
 from tests.support.models import make_parent
 
@@ -86,6 +88,11 @@ def test_a_parent_is_planned_for_without_its_weights(hub, data, tmp_path):
     assert remote["parameters"] == plan("--init-from", parent, "--recipe", "convert")["parameters"]
     fetched = {path.name for path in tmp_path.glob("home/**/snapshots/*/*")}
     assert fetched == {"config.json", "tokenizer.json"}
+
+
+@pytest.mark.network
+def test_the_smaller_suggested_parent_has_the_shape_that_the_hub_gives():
+    assert open_without_weights(PARENTS[-1].name).shape == PARENTS[-1].shape
 
 
 def as_if_on(card, metrics, tokens_per_second):
