@@ -4,7 +4,10 @@ from dataclasses import dataclass, replace
 
 from clanker.cloud.laptop import Laptop
 from clanker.cloud.options import CloudOptions
+from clanker.devices.cards import DEFAULT_GPU
 from clanker.launch.options import LaunchOptions
+from clanker.planning.modal_hardware import Hardware
+from clanker.recipe.options import DEFAULT_HOURS
 from clanker.runs.view import RunView
 
 
@@ -16,6 +19,12 @@ class ModalTrainer:
     def view(self, name: str) -> RunView | None:
         run = self.laptop.run(name)
         return run.view(self.laptop.services.is_alive(name)) if run.exists() else None
+
+    def can_afford(self, options: LaunchOptions, max_dollars: float) -> bool:
+        account = replace(self.laptop.run(str(options.run)).account(), limit=max_dollars)
+        rate = Hardware.with_gpu(self.cloud.gpu or DEFAULT_GPU).dollars_per_hour
+        hours = options.train.session.hours or DEFAULT_HOURS
+        return account.affordable_seconds(rate, hours * 3600) > 0
 
     def train(self, options: LaunchOptions, max_dollars: float | None) -> None:
         self.laptop.session(options, replace(self.cloud, max_dollars=max_dollars))

@@ -1,11 +1,14 @@
 """A sweep's pilots on this machine, each in a launcher of its own."""
 
+import subprocess
+import time
 from dataclasses import dataclass, replace
 
-from clanker.errors import ClankerError
+from clanker.errors import ClankerError, UsageError
 from clanker.launch.child import launch_in_child
 from clanker.launch.options import LaunchOptions, MachineOptions
 from clanker.processes import STOP_EXIT_CODES
+from clanker.runs.spending import affordable_deadline
 from clanker.runs.view import RunView
 from clanker.storage.places import RUNS_ROOT
 from clanker.storage.run import RunFolder
@@ -24,11 +27,23 @@ class LocalTrainer:
     deadline: float  # of the whole sweep
 
     def view(self, name: str) -> RunView | None:
-        folder = RunFolder((self.machine.runs_root or RUNS_ROOT) / name)
+        folder = self._folder(name)
         return RunView.of_folder(folder) if folder.record() else None
+
+    def can_afford(self, options: LaunchOptions, max_dollars: float) -> bool:
+        folder, session = self._folder(str(options.run)), options.train.session
+        try:
+            affordable_deadline(folder, max_dollars, session, time.time(), self.deadline)
+        except UsageError:
+            return False
+        return True
 
     def train(self, options: LaunchOptions, max_dollars: float | None) -> None:
         machine, signals = replace(self.machine, max_dollars=max_dollars), list[int]()
-        code = launch_in_child(options, machine, self.deadline, signals.append, stdout=2)
+        # Its closing advice is for a run on its own, so it is not shown.
+        code = launch_in_child(options, machine, self.deadline, signals.append, subprocess.DEVNULL)
         if code or signals:
             raise PilotEndedError(str(options.run), code or 128 + signals[0])
+
+    def _folder(self, name: str) -> RunFolder:
+        return RunFolder((self.machine.runs_root or RUNS_ROOT) / name)

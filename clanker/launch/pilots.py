@@ -93,8 +93,9 @@ def plan_pilots(options: LaunchOptions, asked: SweepOptions) -> list[Pilot]:
     budget = train.budget if train.budget.chosen() else BudgetOptions(steps=DEFAULT_STEPS)
     for values in itertools.product(*choices.values()):
         chosen = dict(zip(choices, values, strict=True))
-        assignments = tuple(f"{path}={value}" for path, value in chosen.items())
-        recipe = replace(train.recipe, lr_scale=None, set=assignments)
+        assignments = tuple(f"{path}={chosen[path]}" for path in chosen if path != _LR_SCALE)
+        lr_scale = float(chosen[_LR_SCALE]) if _LR_SCALE in chosen else None
+        recipe = replace(train.recipe, lr_scale=lr_scale, set=assignments)
         own = {path: chosen[path] for path in varied}
         name = _pilot_name(sweep_name(options), own)
         each = replace(options, run=name, train=replace(train, recipe=recipe, budget=budget))

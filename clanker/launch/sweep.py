@@ -14,7 +14,7 @@ from clanker.errors import ClankerError, UsageError
 from clanker.launch.options import LaunchOptions
 from clanker.launch.pilots import Pilot
 from clanker.log import log
-from clanker.recipe.resolve import check_agrees
+from clanker.recipe.resolve import disagreements
 from clanker.runs.listing import describe_runs
 from clanker.runs.ranking import Ranking, is_scored, rank
 from clanker.runs.view import RunView
@@ -28,6 +28,9 @@ class Trainer(Protocol):
 
     def view(self, name: str) -> RunView | None:
         """None if there is no such run yet."""
+
+    def can_afford(self, options: LaunchOptions, max_dollars: float) -> bool:
+        """Whether what the pilot has left of that limit pays for a session."""
 
     def train(self, options: LaunchOptions, max_dollars: float | None) -> None:
         """One session. Raises ClankerError if it fails or is refused."""
@@ -76,20 +79,36 @@ class Outcome:
         }
 
     def __str__(self) -> str:
-        lines = [describe_runs(self.views), self._verdict()]
-        if self.is_complete and (chosen := self.recommended):
-            if chosen is not self.winner:
-                lines.append("Of two learning rates that tie, the lower is safer in a long run.")
-            elif self.ranking is None or self.ranking.is_clear:
-                lines += self._edges(chosen)
-            lines.append(f"For the full run, add: {shlex.join(chosen.flags)}")
-        if not self.is_complete:
-            lines.append("The sweep is not finished. The same command goes on with it.")
+        ending = self._advice() if self.is_complete else [self._progress()]
+        lines = [describe_runs(self.views), self._total(), self._verdict(), *ending]
         return "\n".join([*filter(None, lines), f"The report is in {self.report}."])
+
+    def _total(self) -> str:
+        costs = [view.dollars for view in self.views.values() if view.dollars is not None]
+        return f"Together they have cost ${sum(costs):,.2f}." if costs else ""
+
+    def _progress(self) -> str:
+        views = (self.views.get(pilot.name) for pilot in self.pilots)
+        done = sum(view is not None and view.status.state == "finished" for view in views)
+        is_refused = isinstance(self.stopped_by, UsageError)
+        advice = "" if is_refused else " The same command goes on with it."
+        return f"The sweep is not finished: {done} of its {len(self.pilots)} pilots are.{advice}"
+
+    def _advice(self) -> list[str]:
+        if (chosen := self.recommended) is None:
+            return []
+        notes = []
+        if chosen is not self.winner:
+            notes = ["Of two learning rates that tie, the lower is safer in a long run."]
+        elif self.ranking is None:
+            notes = ["A better value may lie between it and those that diverged."]
+        elif self.ranking.is_clear:
+            notes = self._edges(chosen)
+        return [*notes, f"For the full run, add: {shlex.join(chosen.flags)}"]
 
     def _verdict(self) -> str:
         if ranking := self.ranking:
-            return str(ranking)
+            return str(ranking) if self.is_complete else f"So far, {ranking}"
         if winner := self.winner:
             return f"{winner.name} is the best: every other pilot diverged."
         if not self.is_complete:
@@ -106,7 +125,8 @@ class Outcome:
             except ValueError:  # not numbers
                 continue
             if float(value) == max(tried) or float(value) == min(tried) > 0:
-                notes.append(f"The best {path} is at the edge of those tried. Try one beyond it.")
+                side = "higher" if float(value) == max(tried) else "lower"
+                notes.append(f"The best {path} is at the edge of those tried. Try a {side} one.")
         return notes
 
 
@@ -120,6 +140,7 @@ class Sweep:
 
     def run(self, report: Path) -> Outcome:
         """The winner runs once more with another seed, which shows the noise of the comparison."""
+        self._check_earlier_pilots()
         is_complete, stopped_by = False, None
         try:
             is_complete = all(map(self._finish, self._pilots)) and self._repeat_winner()
@@ -130,6 +151,15 @@ class Sweep:
         if views:
             write_report(list(views.values()), report)
         return Outcome(self._pilots, views, stopped_by, is_complete, report)
+
+    def _check_earlier_pilots(self) -> None:
+        for pilot in self._pilots:
+            if view := self._views.get(pilot.name):
+                for request, kept in disagreements(view.recipe, pilot.options.train.recipe):
+                    raise UsageError(
+                        f"{request}, but the earlier pilot {pilot.name} has {kept}. To start "
+                        "another sweep, give it a name of its own with --run."
+                    )
 
     def _repeat_winner(self) -> bool:
         ranking = rank([self._views[pilot.name] for pilot in self._pilots])
@@ -143,35 +173,40 @@ class Sweep:
         name, view = pilot.name, self._views.get(pilot.name)
         if view and (view.status.divergences > MOST_RETRIES or _is_done(view, pilot)):
             return True
+        limit = self._limit_for(pilot)
         log.info("Pilot %s.", name)
         try:
-            self._trainer.train(pilot.options, self._limit_for(name))
+            self._trainer.train(pilot.options, limit)
         except ClankerError:
             if (view := self._look_at(name)) is None or view.status.divergences <= MOST_RETRIES:
                 raise
             return True
-        return (view := self._look_at(name)) is not None and view.status.state == "finished"
+        if (view := self._look_at(name)) and view.status.state == "finished":
+            return True
+        self._limit_for(pilot)  # to name the cause, if it was the money and not the time box
+        return False
 
     def _look_at(self, name: str) -> RunView | None:
         if view := self._trainer.view(name):
             self._views[name] = view
         return view
 
-    def _limit_for(self, name: str) -> float | None:
-        """A pilot's own limit is whatever the others have left."""
+    def _limit_for(self, pilot: Pilot) -> float | None:
+        """A pilot's own limit is whatever the others have left. Too little for it is refused."""
         if self._max_dollars is None:
             return None
-        spent = sum(view.dollars or 0 for other, view in self._views.items() if other != name)
-        if spent >= self._max_dollars:
+        costs = {name: view.dollars or 0 for name, view in self._views.items()}
+        spent = sum(costs.values())
+        limit = self._max_dollars - spent + costs.get(pilot.name, 0)
+        if spent >= self._max_dollars or not self._trainer.can_afford(pilot.options, limit):
             raise UsageError(
-                f"The spending limit is reached: ${spent:,.2f} of ${self._max_dollars:,.2f} is "
-                "spent. Raise --max-dollars to go on."
+                f"The spending limit is reached: the sweep has spent ${spent:,.2f} of "
+                f"${self._max_dollars:,.2f}, and the rest does not pay for a session. Raise "
+                "--max-dollars to go on."
             )
-        return self._max_dollars - spent
+        return limit
 
 
 def _is_done(view: RunView, pilot: Pilot) -> bool:
-    """Refuses a pilot of this name that was run with other options."""
-    check_agrees(view.recipe, pilot.options.train.recipe)
     same_budget = view.status.budget == str(pilot.options.train.budget.chosen())
     return view.final_validation is not None and same_budget

@@ -128,29 +128,31 @@ def _rounded_to_ranks(recipe: Recipe, stage: Stage, ranks: int) -> Stage:
 
 def check_agrees(stored: Recipe, options: RecipeOptions) -> None:
     """Refuse options that ask for something other than what the run has."""
+    for request, kept in disagreements(stored, options):
+        raise UsageError(
+            f"{request}, but this run has {kept}, and a run's recipe cannot change. "
+            "Leave the option out to go on, or start another run."
+        )
+
+
+def disagreements(stored: Recipe, options: RecipeOptions) -> Iterator[tuple[str, object]]:
+    """What the options ask for, in the user's own terms, and the run's value."""
     have, flags = to_table(stored), _flag_table(options)
     have["optimizer"].setdefault("lr_scale", 1.0)
     for path, asked, kept in _differences(flags, have):
-        _refuse(f"{flag_name(path.split('.')[-1])} is {asked}", kept)
+        yield f"{flag_name(path.split('.')[-1])} is {asked}", kept
     overrides = [each for each in parse_overrides(options.set) if each.table != "data"]
     for path, asked, kept in _differences(as_table(overrides), have):
-        _refuse(f"--set has {path} = {asked}", kept)
+        yield f"--set has {path} = {asked}", kept
     kept_stages = flattened(to_table(stored))
     for path, asked in flattened(to_table(with_stage_overrides(stored, overrides))).items():
         if asked != kept_stages.get(path):
-            _refuse(f"--set has {path} = {asked}", kept_stages.get(path))
+            yield f"--set has {path} = {asked}", kept_stages.get(path)
     from_file = _asked_table(options)
     from_file.pop("data", None)  # data is compared by its fingerprint
     wanted = from_table(Recipe, _merge(have, from_file), _where(options))
     for path, asked, kept in _differences(to_table(with_stage_overrides(wanted, overrides)), have):
-        _refuse(f"--recipe {options.recipe} has {path} = {asked}", kept)
-
-
-def _refuse(request: str, kept: object) -> None:
-    raise UsageError(
-        f"{request}, but this run has {kept}, and a run's recipe cannot change. "
-        "Leave the option out to go on, or start another run."
-    )
+        yield f"--recipe {options.recipe} has {path} = {asked}", kept
 
 
 def _where(options: RecipeOptions) -> str:

@@ -14,7 +14,7 @@ def describe_runs(runs: Mapping[str, RunView]) -> str:
             (
                 name,
                 f"{run.recipe.size}, {run.recipe.base}",
-                f"{status.state}, after diverging" if status.divergences else status.state,
+                run.state,
                 f"{status.progress:.0%} of {status.budget}",
                 format_duration(status.hours_charged * 3600),
                 "" if status.val_nelbo is None else f"{status.val_nelbo:.3f}",

@@ -36,6 +36,12 @@ class RunView:
         return scored[-1] if is_final and self.status.state == "finished" else None
 
     @property
+    def state(self) -> str:
+        """One that was rolled back went on at a lower learning rate than its recipe gives."""
+        state = self.status.state
+        return f"{state}, after diverging" if self.status.divergences else state
+
+    @property
     def cost(self) -> str:
         if self.dollars is None:
             return "no price"

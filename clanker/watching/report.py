@@ -75,7 +75,7 @@ def _summary(runs: Sequence[RunView]) -> str:
         rows.append(
             [
                 f'<span style="color:{colour}">■</span> {_text(status.name)}',
-                status.state,
+                run.state,
                 f"{status.progress:.0%} of {status.budget}",
                 f"{status.step:,}",
                 f"{status.tokens:,}",

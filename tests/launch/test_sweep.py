@@ -31,6 +31,9 @@ class Scripted:
     def view(self, name):
         return self.views.get(name)
 
+    def can_afford(self, options, max_dollars):
+        return max_dollars >= 1
+
     def train(self, options, max_dollars):
         recipe = new_recipe(options.train.recipe)
         bound = self.bounds[recipe.optimizer.lr_scale]
@@ -89,17 +92,37 @@ def test_the_lead_is_held_against_another_seed_and_a_diverged_pilot_cannot_win(
 
 def test_one_cap_holds_for_all_pilots_across_commands(twin, tmp_path):
     trainer, report = Scripted(twin, {1: 3.1, 2: 3.0, 4: 2.9}), tmp_path / "report.html"
-    outcome = Sweep(pilots_of("1,2,4"), trainer, 2).run(report)
-    assert isinstance(outcome.stopped_by, UsageError) and not outcome.is_complete
+    outcome = Sweep(pilots_of("1,2,4"), trainer, 2.5).run(report)
+    assert "the sweep has spent $2.00 of $2.50" in str(outcome.stopped_by)
+    assert "2 of its 3 pilots" in str(outcome) and "So far" in str(outcome)
+    assert not outcome.is_complete and "same command" not in str(outcome)
     outcome = Sweep(pilots_of("1,2,4"), trainer, 10).run(report)
-    assert trainer.limits == [2, 1, 8, 7] and "at the edge" in str(outcome)
+    assert trainer.limits == [2.5, 1.5, 8, 7] and "Try a higher one" in str(outcome)
+
+
+@pytest.mark.slow
+def test_a_sweep_that_the_cap_cuts_short_says_so_and_pays_for_no_refusal(corpus, tmp_path):
+    flags = [*SHAPE, "--source", corpus, "--vocab-size", 300, "--steps", 10**6]
+    sweep = ["sweep", *flags, "--lr-scale", "0.5,1", "--dollars-per-hour", 360, "--max-dollars", 3]
+    first, again = (clanker(*sweep, cwd=tmp_path) for _ in range(2))
+    assert first.code == again.code == 2 and "of $3.00" in first.err and "Pilot" not in again.err
+    assert first.out == again.out and "same command" not in first.out + first.err
+
+
+def test_a_lone_survivor_is_not_called_an_edge_and_the_report_shows_the_divergence(twin, tmp_path):
+    outcome = Sweep(pilots_of("1,4"), Scripted(twin, {1: 3, 4: None}), None).run(
+        tmp_path / "r.html"
+    )
+    assert "between it and" in str(outcome) and "edge" not in str(outcome)
+    assert "after diverging" in outcome.report.read_text()
 
 
 def test_a_finished_pilot_with_other_options_is_not_counted(twin, tmp_path):
     trainer = Scripted(twin, {1: 3.1, 2: 3.0})
     Sweep(pilots_of("1,2"), trainer, None).run(tmp_path / "report.html")
     changed = Sweep(pilots_of("1,2", assignments=("batch=3",)), trainer, None)
-    assert "batch = 3" in str(changed.run(tmp_path / "report.html").stopped_by)
+    with pytest.raises(UsageError, match=r"batch = 3, but the earlier pilot .* --run"):
+        changed.run(tmp_path / "report.html")
 
 
 @pytest.mark.slow
