@@ -22,11 +22,16 @@ from clanker.planning.parents import PARENTS, KnownParent
 from clanker.recipe.budget import Budget
 from clanker.recipe.builtin import NAMES
 from clanker.recipe.options import DEFAULT_HOURS, BudgetOptions, RecipeOptions
+from clanker.recipe.overrides import parse_overrides
 from clanker.recipe.resolve import chosen_size, find_size, new_recipe
 from clanker.sizes import SIZES
 from clanker.storage.places import RUNS_ROOT
 from clanker.tables import Table
 
+_ADAPT_NOTE = (
+    "Without --recipe this is adapt, which retrains all weights to attend both ways. For a "
+    "pretrained model, --recipe convert keeps its quality and needs far fewer tokens."
+)
 _DEFAULT_SOURCE_BILLIONS = 10
 _LARGE_SOURCE = "hf:HuggingFaceFW/fineweb-edu:sample-350BT"
 
@@ -102,8 +107,7 @@ def command(
         data_dir=options.data_dir,
     )
     plan, sizes = planner.plan(asked, _parent(asked.init_from)), []
-    other_options = replace(asked, size=None, seed=None, recipe=None, lr_scale=None)
-    if other_options == RecipeOptions() and asked.recipe in (None, *NAMES):
+    if _suits_every_size(asked):
         names = [name for name, size in SIZES.items() if size.needs_gpu]
         sizes = [planner.plan(replace(asked, size=name)) for name in names]
     best = best_of(sizes).recipe.size if sizes and plan.budget.unit == "hours" else None
@@ -122,12 +126,21 @@ def command(
             ending = "It needs a larger card, a smaller --size or a smaller --seq-len."
         if best and best != plan.recipe.size:
             ending = f"By a scaling law, {best} gives the best model for this budget.\n{ending}"
+        if asked.init_from and plan.recipe.base == "adapt" and not asked.recipe:
+            ending = f"{_ADAPT_NOTE}\n{ending}"
     if output.json:
         print_json({**table, "best_size": best, "warning": warning})
         return
-    price_note = None if options.dollars_per_hour else render.describe_price(machine, on_modal)
+    price_note = render.describe_price(machine, on_modal, bool(options.dollars_per_hour))
     source_note = None if meta else _source_note(plan, options)
     print(printable("\n".join(filter(None, [text, price_note, source_note, warning, ending]))))
+
+
+def _suits_every_size(asked: RecipeOptions) -> bool:
+    others = replace(asked, size=None, seed=None, recipe=None, lr_scale=None, set=None)
+    tables = {override.table for override in parse_overrides(asked.set)}
+    is_built_in = asked.recipe in (None, *NAMES)
+    return others == RecipeOptions() and is_built_in and tables <= {"optimizer", "schedule"}
 
 
 def _comparison(
@@ -177,7 +190,7 @@ def _data_options(options: PlanOptions, meta: DataMeta | None) -> PrepOptions:
     )
 
 
-def _source_note(plan: Plan, options: PlanOptions) -> str | None:
+def _source_note(plan: Plan, options: PlanOptions) -> str:
     if not find_size(plan.recipe.size).needs_gpu:
         return (
             f"{plan.recipe.size} is for trials on a CPU. Without a --source it reads Python's "
@@ -185,7 +198,10 @@ def _source_note(plan: Plan, options: PlanOptions) -> str | None:
         )
     if options.scale:
         return "The commands below read FineWeb-Edu. For your own text, give them your --source."
-    return None
+    return (
+        f"The data is taken to be {plan.train_tokens / 1e9:g}B tokens of FineWeb-Edu. For your "
+        "own, give --scale or --data-dir."
+    )
 
 
 def _parent(name: str | None) -> KnownParent | None:

@@ -62,7 +62,8 @@ def parse_gpu(text: str, *, on_modal: bool = True) -> tuple[Card, int]:
         offered = [card.name for card in CARDS.values() if card.on_modal or not on_modal]
         cause = f"Modal has no {card.name}" if card else f"Unknown GPU {text!r}"
         names = [*offered, *_UPGRADE_CHOICES] if on_modal else offered
-        raise UsageError(f"{cause}. The GPUs are {', '.join(names)}.")
+        advice = "" if on_modal else " Other cards train too: plan with the nearest of these."
+        raise UsageError(f"{cause}. The GPUs are {', '.join(names)}.{advice}")
     if colon and not (count.isdecimal() and 1 <= int(count) <= card.most_per_machine):
         raise UsageError(f"--gpu {text}: the count must be from 1 to {card.most_per_machine}.")
     return card, int(count or 1)

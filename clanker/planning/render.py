@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from clanker.log import format_bytes, format_table
-from clanker.planning.advice import Advice, worthwhile
+from clanker.planning.advice import FEWEST_STEPS, Advice, worthwhile
 from clanker.planning.estimate import (
     ASSUMED_MFU,
     SHORTEST_STEP_SECONDS,
@@ -84,7 +84,7 @@ def long_form(plan: Plan, hours: float) -> str:
     table = as_table(plan, hours)
     data = f"{_passes(plan)} passes over {_count(plan.train_tokens)} tokens"
     if plan.passes > 1:
-        data += f"; one pass would take {_count(plan.tokens)}"
+        data += f"; to repeat none, you need {_count(plan.tokens)}"
     if plan.passes > plan.useful_passes:
         data += f". Expect it to overfit after about {plan.useful_passes:.0f}"
     memory = f"{format_bytes(table['memory_bytes'])} of {plan.machine.card.memory_gb} GB"
@@ -131,8 +131,10 @@ def comparison(plans: list[Plan], hours: float) -> str:
     return f"{first.budget} on {first.machine}. {_basis(first)}.\n{format_table(rows, indent=2)}"
 
 
-def describe_price(machine: Machine, on_modal: bool) -> str:
+def describe_price(machine: Machine, on_modal: bool, is_given: bool) -> str | None:
     price = f"${machine.dollars_per_hour:.2f} an hour"
+    if is_given:
+        return f"{price} is for all {machine.count} cards together." if machine.count > 1 else None
     if on_modal:
         return f"{price} is Modal's list price, with cores and memory."
     return (
@@ -144,31 +146,29 @@ def describe_cut(plan: Plan, hours: float) -> str:
     """Why the command has less than the budget. Empty if it has all of it."""
     if (short := worthwhile(plan)) is plan:
         return ""
-    return (
-        f"Training past {_count(short.tokens)} tokens would be wasted, so the command is cut to "
-        f"{short.budget}, or ${short.dollars(hours):,.2f}. "
-    )
+    cut = f"the command is cut to {short.budget}, or ${short.dollars(hours):,.2f}. "
+    if short.passes > 1.1 * plan.useful_passes:
+        return f"Even {FEWEST_STEPS} steps would overfit this data, and {cut}"
+    return f"Training past {_count(short.tokens)} tokens would be wasted, so {cut}"
 
 
 def describe_advice(advice: Advice, hours: float, command_for: Callable[[Plan], str]) -> str:
     """It ends with the command of the chosen plan."""
     scratch, converted, paragraphs = advice.from_scratch, advice.converted, []
     if scratch:
+        size, data = scratch.recipe.size, f"{_count(scratch.train_tokens)} tokens of data"
+        verdict = f"For a model of your own, {size} gives the best one for this budget and {data}."
+        if advice.is_short_of_data:
+            verdict = f"No size makes a good model from scratch on {data}; {size} is the least bad."
         paragraphs.append(
-            f"From scratch, {scratch.recipe.size} gives the best model for this budget and "
-            f"{_count(scratch.train_tokens)} tokens of data. {describe_cut(scratch, hours)}"
+            f"{verdict} {describe_cut(scratch, hours)}"
             f"To train it:\n  {command_for(worthwhile(scratch))}"
         )
     if converted:
-        reason = (
-            "That is too little data for a good model from scratch. "
-            if advice.is_short_of_data
-            else ""
-        )
         paragraph = (
-            f"{reason}A converted model keeps all that its parent knows, and writes several tokens "
-            "a pass. It learns no new facts; for those, use --recipe blocks. To convert one:\n"
-            f"  {command_for(converted)}"
+            "For a model to use, convert one. It keeps all that its parent learned from trillions "
+            "of tokens, and writes several tokens a pass. It learns no new facts; for those, use "
+            f"--recipe blocks. To convert it:\n  {command_for(converted)}"
         )
         paragraphs.insert(len(paragraphs) if advice.chosen is converted else 0, paragraph)
     return "\n".join(paragraphs) or "Nothing fits this card. Try a smaller --seq-len."

@@ -126,10 +126,24 @@ def test_a_budget_that_would_overfit_is_cut_in_the_command_and_that_is_said(data
     flags = ["--size", "base", "--dollars", 20, "--gpu", "4090", "--data-dir", data]
     said = clanker("plan", *flags).ok().out
     hours = float(said.partition("--budget-hours ")[2].split()[0])
-    assert "would be wasted" in said and hours < 1
+    assert "Even 100 steps would overfit this data, and the command is cut" in said and hours < 1
+    assert "would be wasted" in clanker("plan", "--size", "base", "--scale", 0.01).ok().out
 
 
 def test_sizes_are_compared_for_a_built_in_recipe_too():
     advice = plan("--dollars", 60, "--gpu", "4090", "--recipe", "blocks")
     assert {size["recipe"] for size in advice["sizes"]} == {"blocks"}
     assert "--size base --recipe blocks" in advice["command"]
+
+
+def test_a_sweeps_winning_flags_do_not_change_the_size_that_is_advised():
+    winner = ["--set", "optimizer.weight_decay=0.1"]
+    assert (
+        "--size base --set optimizer.weight_decay=0.1" in plan("--dollars", 60, *winner)["command"]
+    )
+
+
+def test_too_little_data_and_a_price_for_several_cards_are_explained():
+    said = clanker("plan", "--scale", 0.0001, "--gpu", "4090:4", "--dollars-per-hour", 2).ok().out
+    assert "No size makes a good model" in said and "Even 100 steps would overfit" in said
+    assert "for all 4 cards together" in said
