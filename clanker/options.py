@@ -34,6 +34,10 @@ class FiniteRange(click.FloatRange):
         return number
 
 
+class WholeNumber(click.IntRange):
+    name = "whole number"
+
+
 class Lines(click.types.StringParamType):
     """Text for an option that repeats. Its variable holds a value a line, so paths keep spaces."""
 
@@ -41,7 +45,7 @@ class Lines(click.types.StringParamType):
 
 
 POSITIVE = FiniteRange(min=0, min_open=True)
-COUNT = click.IntRange(min=1)
+COUNT = WholeNumber(min=1)
 PATH = click.Path(path_type=Path)
 
 

@@ -1,4 +1,7 @@
-"""What to type instead, for a user who tries the words of another trainer."""
+"""What to type instead, after a slip or a guess from another trainer's words."""
+
+import difflib
+from collections.abc import Sequence
 
 import click
 
@@ -26,16 +29,38 @@ _COMMANDS = {
     "list": "clanker runs",
 }
 _RESUMING = "The command that started a run also goes on with it."
+_EXTRA_ARGUMENTS = {
+    "sweep": "Separate the values with commas, as in --lr-scale 0.5,1,2.",
+    "sample": "Give the text with --prompt.",
+}
+_RECIPE_FIELDS = {
+    **{name: name for name in ("batch", "seq_len")},
+    **{name: f"model.{name}" for name in ("d_model", "n_layers", "n_heads", "n_kv_heads", "d_ff")},
+}
 
 
 def explain_usage(error: click.ClickException) -> str:
     """Click's own guesses go by spelling, and offer --run for --lr."""
     if isinstance(error, click.NoSuchOption) and (hint := _instead_of(error)):
         return f"There is no option {error.option_name}. {hint}".rstrip()
-    parameter = error.param if isinstance(error, click.BadParameter) else None
-    if parameter and parameter.name == "lr_scale" and "," in error.message:
-        return f"{error.format_message()} To try several values, run a sweep."
-    return error.format_message()
+    message = error.format_message()
+    if isinstance(error, click.UsageError) and error.ctx:
+        return f"{message} {_advice(error, error.ctx.command)}".rstrip()
+    return message
+
+
+def _advice(error: click.UsageError, command: click.Command) -> str:
+    is_sweep = command.name == "sweep"
+    if isinstance(error, click.BadParameter) and isinstance(option := error.param, click.Option):
+        is_list = "," in error.message and "is not a valid" in error.message
+        if is_list and is_sweep and option.name in _RECIPE_FIELDS:
+            return f"To try several values, write --set {_RECIPE_FIELDS[option.name]}=X,Y."
+        if is_list and option.name == "lr_scale":
+            return "To try several values, run a sweep."
+        return f"{option.opts[0]}: {option.help}"
+    if "unexpected extra argument" in error.message:
+        return _EXTRA_ARGUMENTS.get(str(command.name), "")
+    return ""
 
 
 def _instead_of(error: click.NoSuchOption) -> str | None:
@@ -51,6 +76,9 @@ def _instead_of(error: click.NoSuchOption) -> str | None:
     return None
 
 
-def refuse_usual_command(name: str) -> None:
-    if name in _COMMANDS:
-        raise UsageError(f"There is no command {name}. Use `{_COMMANDS[name]}`.")
+def unknown_command(name: str, commands: Sequence[str]) -> UsageError:
+    close = _COMMANDS.get(name) or next(
+        (f"clanker {each}" for each in difflib.get_close_matches(name, commands)), None
+    )
+    advice = f"Try `{close}`." if close else "`clanker --help` lists them."
+    return UsageError(f"There is no command {name}. {_RESUMING if name == 'resume' else advice}")

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import click
 
 from clanker import __version__
-from clanker.cli.hints import explain_usage, refuse_usual_command
+from clanker.cli.hints import explain_usage, unknown_command
 from clanker.disk import is_disk_full
 from clanker.errors import ClankerError
 from clanker.log import log_to_stderr, printable, redact
@@ -51,8 +51,9 @@ class _LazyGroup(click.Group):
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        refuse_usual_command(cmd_name)
-        return _load(cmd_name) if cmd_name in COMMANDS else None
+        if cmd_name not in COMMANDS:
+            raise unknown_command(cmd_name, COMMANDS)
+        return _load(cmd_name)
 
 
 def _load(name: str) -> click.Command:

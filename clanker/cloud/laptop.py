@@ -247,7 +247,7 @@ class Laptop:
     def _upload(self, uploads: Uploads) -> None:
         if uploads.files:
             size = format_bytes(sum(path.stat().st_size for path in uploads.files.values()))
-            log.info("Uploading %d files (%s) to the data volume.", len(uploads.files), size)
+            log.info("Uploading %s (%s) to the volume.", counted(len(uploads.files), "file"), size)
             self.data_files.upload(uploads.files)
 
     def _tell_cost(self, request: ModalRequest) -> None:

@@ -3,10 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import click
-
 from clanker.devices.cards import DEFAULT_GPU
-from clanker.options import COUNT, PATH, POSITIVE, flag, option
+from clanker.options import COUNT, PATH, POSITIVE, WholeNumber, flag, option
 
 DEFAULT_STOP_SECONDS = 120
 DEFAULT_IDLE_SECONDS = 60
@@ -54,7 +52,7 @@ class TailOptions:
 class StopOptions:
     wait: int | None = option(
         "Seconds that the trainer has to save, before it is ended by force.",
-        click.IntRange(min=0),
+        WholeNumber(min=0),
         default=str(DEFAULT_STOP_SECONDS),
     )
 
@@ -81,6 +79,6 @@ class SecretOptions:
 class IdleOptions:
     idle_seconds: int | None = option(
         "How long the GPU waits for another request, before it stops.",
-        click.IntRange(2, 1200),
+        WholeNumber(2, 1200),
         default=str(DEFAULT_IDLE_SECONDS),
     )

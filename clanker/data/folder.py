@@ -67,7 +67,8 @@ class DataFolder:
         if not (path / META_FILE).exists():
             raise UsageError(
                 f"{path} has no {META_FILE}, so it is not a finished data folder. "
-                "Run `clanker prep` on it; an interrupted prep goes on where it stopped."
+                "If it holds your text, give it to `clanker prep` as --source, with another "
+                "--out-dir. If a prep was interrupted, the same command goes on with it."
             )
         return cls(path, read_manifest(path / META_FILE, DataMeta, DATA_FORMAT))
 

@@ -87,6 +87,7 @@ def install() -> None:
         print(f"Replacing {VENV}, whose Python is too old or gone.")
         shutil.rmtree(VENV)
     is_new = not VENV.exists()
+    print(f"Installing into {VENV}. With torch, that takes a few minutes.", flush=True)
     machine_packages = _output(python, "-c", _PRINT_USABLE_TORCH)
     build = None if machine_packages else choose_torch(pinned)
     try:

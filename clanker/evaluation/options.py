@@ -3,10 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-import click
-
 from clanker.errors import UsageError
-from clanker.options import COUNT, PATH, Lines, flag, flag_name, option
+from clanker.options import COUNT, PATH, Lines, WholeNumber, flag, flag_name, option
 
 DEFAULT_TOKENS = 2**20
 DEFAULT_SAMPLES = 16
@@ -43,7 +41,7 @@ class EvalOptions:
     tasks: str | None = option("Run these lm-evaluation-harness tasks instead.", metavar="A,B,...")
     task_dir: Path | None = option("A folder of your own task files.", PATH)
     limit: int | None = option("The most examples of a task.", COUNT, default="all")
-    shots: int | None = option("Examples in a task's prompt.", click.IntRange(0), default="its own")
+    shots: int | None = option("Examples in a task's prompt.", WholeNumber(0), default="its own")
     chat: bool | None = flag("Put the tasks' prompts in the model's chat template.")
     judge: str | None = option(
         "Measure the perplexity of samples under this model instead.", metavar="HUB_ID"

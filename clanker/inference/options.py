@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import click
 
-from clanker.options import COUNT, FiniteRange, flag, option
+from clanker.options import COUNT, FiniteRange, WholeNumber, flag, option
 
 DEFAULT_NEW_TOKENS = 128
 DEFAULT_ANSWER_TOKENS = 512
@@ -43,7 +43,9 @@ class SamplingOptions:
         _SHARE,
         default=str(DEFAULT_TOP_P),
     )
-    seed: int | None = option("Seed of the draws.", click.IntRange(0, 2**63 - 1), default="0")
+    seed: int | None = option(
+        "Seed of the draws.", WholeNumber(0, 2**63 - 1), default="0; random in chat and serve"
+    )
     no_cache: bool | None = flag("Run the whole text at every step: exact, and slower.")
 
 

@@ -18,7 +18,7 @@ from clanker.data.stored_options import StoredOptions
 from clanker.disk import link_or_copy
 from clanker.errors import DamagedError, UsageError
 from clanker.hub import download_folder
-from clanker.log import log
+from clanker.log import counted, log
 from clanker.manifest import FileRecord, read_manifest, record_file, verify_files, write_manifest
 from clanker.options import flag_name
 from clanker.prep.holdout import Holdout
@@ -172,7 +172,8 @@ class Workspace:
                 link_or_copy(folder / name, self.path / name)
             self.state = found
             self.save(options=options, pins=found.pins | pins)
-            log.info("Reusing the tokenizer and %d shards of %s.", len(found.shards), folder)
+            shards = counted(len(found.shards), "shard")
+            log.info("Reusing the tokenizer and %s of %s.", shards, folder)
 
     @staticmethod
     def _is_sound(folder: Path, state: PrepState) -> bool:

@@ -2,10 +2,17 @@
 
 from dataclasses import dataclass
 
-import click
-
 from clanker.errors import UsageError
-from clanker.options import COUNT, POSITIVE, FiniteRange, Lines, flag_name, given, option
+from clanker.options import (
+    COUNT,
+    POSITIVE,
+    FiniteRange,
+    Lines,
+    WholeNumber,
+    flag_name,
+    given,
+    option,
+)
 from clanker.recipe.budget import Budget
 from clanker.sizes import DEFAULT_SIZE, SIZES
 
@@ -43,7 +50,7 @@ class RecipeOptions:
     d_ff: int | None = option("Width of the feed-forward layer.", COUNT, default=_BY_SIZE)
     seed: int | None = option(
         "Seed of the weights, the order of rows and the masks.",
-        click.IntRange(0, 2**63 - 1),
+        WholeNumber(0, 2**63 - 1),
         default="0",
     )
     lr_scale: float | None = option("Multiply every learning rate by this.", POSITIVE, default="1")

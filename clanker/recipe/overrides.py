@@ -63,6 +63,8 @@ def parse_override(text: str) -> Override:
 def _refuse_misplaced(name: str, where: str) -> None:
     if name in (field.name for field in dataclasses.fields(Recipe)):
         return
+    if name in ("lr", "learning_rate"):
+        raise UsageError(f"{where}: a recipe has several learning rates. Use --lr-scale.")
     for table, kind in _TABLES.items():
         if name in (field.name for field in dataclasses.fields(kind)):
             raise UsageError(f"{where} lacks the field's table. Write {table}.{name}.")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import click
 
 from clanker.mirror.options import MirrorOptions
-from clanker.options import COUNT, POSITIVE, flag, option
+from clanker.options import COUNT, POSITIVE, WholeNumber, flag, option
 from clanker.recipe.options import DEFAULT_HOURS, BudgetOptions, RecipeOptions
 
 DEFAULT_CKPT_EVERY = 250
@@ -51,7 +51,7 @@ class SessionOptions:
     )
     val_every: int | None = option(
         "Steps between validations; 0 for none.",
-        click.IntRange(min=0),
+        WholeNumber(min=0),
         default=str(DEFAULT_VAL_EVERY),
     )
     stall_minutes: float | None = option(

@@ -12,6 +12,7 @@ from clanker.log import counted, format_duration
 from clanker.runs.health import given_up_message
 from clanker.storage.checkpoint import MANIFEST_FILE, Checkpoint
 from clanker.storage.metrics import Event, of_kind, read_metrics
+from clanker.storage.places import similar_runs
 from clanker.storage.records import MOST_RETRIES, CheckpointRecord, RunRecord, is_finished
 from clanker.storage.run import FAILURE_FILE, METRICS_FILE, RunFolder
 
@@ -53,8 +54,9 @@ def read_status(folder: RunFolder) -> Status:
         record = Checkpoint.open(folder.path).record
         return status_of(record.run, record, [], running=False)
     if (run := folder.record()) is None:
-        busy = " It is still being prepared." if folder.is_locked() else ""
-        raise UsageError(f"There is no run in {folder.path}.{busy}")
+        is_busy = folder.is_locked()
+        note = " It is still being prepared." if is_busy else similar_runs(folder.path.name)
+        raise UsageError(f"There is no run in {folder.path}.{note}")
     complaints, newest, running = folder.damaged_manifests(), None, folder.is_locked()
     for checkpoint in folder.checkpoints():
         try:
@@ -157,7 +159,8 @@ def _symptoms(steps: Sequence[Event], running: bool) -> list[str]:
 
 def describe(status: Status) -> str:
     lines = [
-        f"{status.name}: {status.state}, {status.progress:.1%} of {status.budget}.",
+        f"{status.name}: {status.state}, {status.progress:.1%} through its schedule. "
+        f"Budget: {status.budget}.",
         f"Saved: step {status.step}, {status.tokens:,} tokens, "
         f"{format_duration(status.hours_charged * 3600)} of training.",
     ]

@@ -3,10 +3,8 @@
 import ipaddress
 from dataclasses import dataclass
 
-import click
-
 from clanker.errors import UsageError
-from clanker.options import COUNT, option
+from clanker.options import COUNT, WholeNumber, option
 
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 8000
@@ -24,7 +22,7 @@ class ListenOptions:
         "The address to listen on. Any but loopback needs --api-key.", default=DEFAULT_HOST
     )
     port: int | None = option(
-        "The port; 0 takes a free one.", click.IntRange(0, 65_535), default=str(DEFAULT_PORT)
+        "The port; 0 takes a free one.", WholeNumber(0, 65_535), default=str(DEFAULT_PORT)
     )
     api_key: str | None = option(
         "The key that clients must send. CLANKER_API_KEY keeps it out of the list of processes.",

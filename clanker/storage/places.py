@@ -1,5 +1,6 @@
 """What a user means by the name of a run or a model."""
 
+import difflib
 from pathlib import Path
 
 from clanker.hub import REPO_ID
@@ -28,3 +29,12 @@ def is_hub_id(name: str) -> bool:
 def find_run(name: str) -> RunFolder | str:
     """Its folder, or its mirror's id."""
     return name if is_hub_id(name) else RunFolder(find_path(name))
+
+
+def similar_runs(name: str) -> str:
+    """A sentence to follow the refusal of `name`, if any. A sweep's name finds its pilots."""
+    runs = sorted(path.parent.name for path in RUNS_ROOT.glob(f"*/{RUN_FILE}"))
+    typed = Path(name).name
+    close = [run for run in runs if run.startswith(f"{typed}-")]
+    close = close or difflib.get_close_matches(typed, runs, cutoff=0.5)
+    return f" {RUNS_ROOT} has {', '.join(close)}." if close else ""

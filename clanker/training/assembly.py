@@ -164,8 +164,8 @@ def rehearse(run: OpenRun, engine: Engine, batches: Batches, time_box: TimeBox) 
         if engine.device.type == "cpu" and shape == run.recipe.step_shape(ahead[0]):
             time_box.note_step((time.monotonic() - began) * shape.rows / fit.rows / 2, shape)
         log.info(
-            "Steps of %d rows of %s tokens, spans up to %s: micro-batch %d%s.",
-            *(shape.rows, f"{shape.row_len:,}", f"{shape.span:,}", fit.rows),
+            "Steps of %s of %s tokens, spans up to %s: micro-batch %d%s.",
+            *(counted(shape.rows, "row"), f"{shape.row_len:,}", f"{shape.span:,}", fit.rows),
             ", with recomputation" if fit.recompute else "",
         )
 

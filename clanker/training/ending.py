@@ -102,7 +102,10 @@ class Ending:
             )
         counters = newest.record.counters
         progress = newest.record.pace.refit(budget, counters).progress(counters)
-        saved = f"{why} Step {newest.step} ({progress:.1%} of {budget}) is saved in {newest.path}."
+        saved = (
+            f"{why} Step {newest.step}, {progress:.1%} through the schedule for {budget}, is saved "
+            f"in {newest.path}."
+        )
         return f"{saved} Run the same command to go on." if reason in _REASONS else saved
 
 

@@ -16,7 +16,7 @@ from clanker.recipe.files import read_recipe
 from clanker.recipe.schema import Recipe, Shape, Stage
 from clanker.storage.checkpoint import MANIFEST_FILE, RECIPE_FILE, WEIGHTS_PREFIX, Checkpoint
 from clanker.storage.metrics import of_kind, read_metrics
-from clanker.storage.places import find_path, is_hub_id
+from clanker.storage.places import find_path, is_hub_id, similar_runs
 from clanker.storage.reach import read_reach
 from clanker.storage.records import Parent
 from clanker.storage.run import METRICS_FILE, RunFolder
@@ -192,7 +192,10 @@ def open_model(name: str, revision: str | None = None) -> ModelFiles:
             )
         return replace(_from_export(folder, name), revision=folder.name)
     if not path.is_dir():
-        raise UsageError(f"There is no model folder {name}. Give a run, a checkpoint or an export.")
+        raise UsageError(
+            f"There is no model folder {name}. Give a run, a checkpoint or an export."
+            f"{similar_runs(name)}"
+        )
     if (path / MANIFEST_FILE).exists():
         checkpoint = Checkpoint.open(path)
         checkpoint.verify(weights_only=True)

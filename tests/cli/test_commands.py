@@ -88,11 +88,24 @@ def test_a_sweeps_help_speaks_of_pilots_and_offers_no_chain():
         ("train --dataset books", "Use --data-dir."),
         ("plan --source books", "Use --scale."),
         ("status --lr 1", "No such option"),
+        ("sweep --lr-scale 0.5 1 2", "with commas"),
+        ("sweep --n-layers 2,4", "--set model.n_layers=X,Y"),
+        ("sweep --set lr=0.1,0.2", "Use --lr-scale"),
+        ("plan --scale 10M", "in billions"),
+        ("sample tiny Hello", "--prompt"),
+        ("swep", "`clanker sweep`"),
         ("convert org/name", "--recipe convert --init-from"),
     ],
 )
 def test_another_trainers_word_is_answered_with_ours(typed, words):
     clanker(*typed.split()).refused(words)
+
+
+def test_a_mistyped_run_or_a_sweeps_name_is_answered_with_the_runs_meant(twin, tmp_path):
+    for name in ("tiny", "trial-lr_scale-1"):
+        shutil.copytree(twin, tmp_path / "checkpoints" / name)
+    clanker("sample", "tyni", cwd=tmp_path).refused("checkpoints has tiny.")
+    clanker("report", "trial", cwd=tmp_path).refused("checkpoints has trial-lr_scale-1.")
 
 
 @pytest.mark.parametrize(
