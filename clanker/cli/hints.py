@@ -57,7 +57,7 @@ def _advice(error: click.UsageError, command: click.Command) -> str:
             return f"To try several values, write --set {_RECIPE_FIELDS[option.name]}=X,Y."
         if is_list and option.name == "lr_scale":
             return "To try several values, run a sweep."
-        return f"{option.opts[0]}: {option.help}"
+        return f"({option.help})"
     if "unexpected extra argument" in error.message:
         return _EXTRA_ARGUMENTS.get(str(command.name), "")
     return ""
