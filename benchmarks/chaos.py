@@ -313,7 +313,8 @@ def main() -> None:
         results = chaos.finish()
     show(results, asked.json)
     rarest_phase = min(results["kills_landed_in"].values())
-    covered = asked.faults < 100 or rarest_phase >= asked.faults // 20
+    rarest_fault = min(chaos.faults[kind] for kind in SOFT_FAULTS)
+    covered = asked.faults < 100 or min(rarest_phase, rarest_fault) >= asked.faults // 20
     in_time = results["worst_overrun_seconds"] < _MOST_OVERRUN_SECONDS
     sound = results["identical"] and results["same_losses"] and not results["broken_promises"]
     sys.exit(0 if sound and in_time and covered else 1)

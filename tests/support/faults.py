@@ -23,7 +23,8 @@ class Terminal:
         self._master, self._slave = pty.openpty()
         os.set_blocking(self._master, False)
         name = os.ttyname(self._slave)
-        self.hook = output_to(f"os.open({name!r}, os.O_RDWR)")
+        self.hook = "signal.signal(signal.SIGHUP, signal.SIG_DFL)\n"  # also when we run under nohup
+        self.hook += output_to(f"os.open({name!r}, os.O_RDWR)")
         self._closed = threading.Event()
         self._reader = threading.Thread(target=self._drain, daemon=True)
         self._reader.start()
