@@ -167,7 +167,7 @@ def test_folders_and_globs(prep, tmp_path):
         (folder / str(number % 3)).mkdir(parents=True, exist_ok=True)
         (folder / str(number % 3) / f"{number}.{'py' if number < 20 else 'txt'}").write_text(text)
     (folder / ".hidden.txt").write_text("no")
-    assert "20 files of other kinds" in prep("--source", folder, out=folder / "data").ok().out
+    assert "files of other kinds (20)" in prep("--source", folder, out=folder / "data").ok().out
     prep("--source", folder, out=folder / "data").ok()
     clanker("prep", "--out-dir", tmp_path / "code", "--source", "**/*.py", cwd=folder).ok()
     assert (meta(folder / "data").documents, meta(tmp_path / "code").documents) == (40, 20)
@@ -177,7 +177,7 @@ def test_folders_and_globs(prep, tmp_path):
 def test_skip_bad_goes_on_in_the_same_folder_and_is_counted(prep, tmp_path):
     write_jsonl(tmp_path / "a.jsonl", documents()).open("a").write("{oops\n")
     prep("--source", "a.jsonl").refused("a.jsonl, line 301")
-    assert "1 malformed records" in prep("--source", "a.jsonl", "--skip-bad").ok().out
+    assert "malformed records (1)" in prep("--source", "a.jsonl", "--skip-bad").ok().out
     assert meta(tmp_path / "data").summary["skipped"] == {"malformed records": 1}
 
 

@@ -72,7 +72,7 @@ def test_a_parents_template_is_used_and_what_it_refuses_is_counted(prep, talks, 
     system = {"role": "system", "content": "x"}
     talks.write_text(talks.read_text() + jsonl([{"messages": [system, *turns("a", "b" * 900)]}]))
     prep(*flags, vocab=()).refused("talks.jsonl, line 121", "No system", "--skip-bad")
-    assert "1 conversations that the chat" in prep(*flags, "--skip-bad", vocab=()).ok().out
+    assert "template refuses (1)" in prep(*flags, "--skip-bad", vocab=()).ok().out
     assert scored_texts(tmp_path / "data") == sorted(f"{answer}<|turn|>" for answer in ANSWERS)
     (parent / "chat_template.jinja").write_text(CHATML.template)
     prep(*flags, "--skip-bad", vocab=()).refused("changed")
