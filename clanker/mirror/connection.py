@@ -21,7 +21,9 @@ class Connection(HubProcess):
         try:
             return super().call(target, method, *arguments, size_bytes=size_bytes)
         except HubRefusedError as error:
-            raise HubRefusedError(self._explain(error, target), error.status) from None
+            raise HubRefusedError(
+                self._explain(error, target), error.status, error.detail
+            ) from None
 
     def _explain(self, error: HubRefusedError, store: str) -> str:
         if is_full_quota(error.detail):

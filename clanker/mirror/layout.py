@@ -34,6 +34,7 @@ KEPT_FILE = re.compile(
     rf"(?P<prefix>{OURS}kept/(?P<kind>best|finished)-\d{{6,}}-[0-9a-f]{{8}}/)"
     r"(weights-\d+\.safetensors|(kept-manifest|tokenizer|chat)\.json|recipe\.toml)"
 )
+_CHANGED = "the mirror changed while it was read"
 
 
 def kept_prefix(record: CheckpointRecord) -> str:
@@ -54,7 +55,7 @@ class Claim:
 
 @dataclass(frozen=True)
 class Listing:
-    """One store at one moment."""
+    """One store at one moment. A squash of the repo's history takes that revision away."""
 
     connection: Connection
     store: str
@@ -65,7 +66,12 @@ class Listing:
 
     @classmethod
     def of(cls, connection: Connection, store: str) -> "Listing":
-        return cls(connection, store, **connection.call(store, "list"))
+        try:
+            return cls(connection, store, **connection.call(store, "list"))
+        except HubRefusedError as error:
+            if "RevisionNotFoundError" in error.detail:
+                raise HubUnavailableError(_CHANGED) from None
+            raise
 
     def read(self, path: str) -> bytes:
         with tempfile.TemporaryDirectory() as scratch:
@@ -73,6 +79,7 @@ class Listing:
             return Path(scratch, "file").read_bytes()
 
     def download(self, path: str, to: Path) -> None:
+        """If this revision no longer gives the file, it comes from the newest."""
         if path not in self.sizes:
             raise DamagedError(f"{path} is missing from the mirror {self.connection.repo}.")
         arguments = (path, self.revision, str(to.absolute()))
@@ -81,7 +88,10 @@ class Listing:
         except HubRefusedError as error:
             if error.status != 404:
                 raise
-            raise DamagedError(f"{path} is missing from the mirror.") from None
+            newest = Listing.of(self.connection, self.store)
+            if newest.revision == self.revision:
+                raise DamagedError(f"{path} is missing from the mirror.") from None
+            newest.download(path, to)
 
     def downloader(self, prefix: str) -> Download:
         """For the files under `prefix`, with retries."""
@@ -132,7 +142,7 @@ def _read_manifests(
             try:
                 content = listing.read(path)
             except DamagedError:
-                raise HubUnavailableError("the mirror changed while it was read") from None
+                raise HubUnavailableError(_CHANGED) from None
             try:
                 records.append(decode_manifest(content, CheckpointRecord, RUN_FORMAT, path))
             except DamagedError as error:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -173,12 +174,20 @@ def open_parent(name: str, parent: Parent) -> ModelFiles:
     """The very weights that a run started from."""
     advice = "Put that model back there, or go on with the run once with --init-from its new place."
     try:
-        model = open_model(name, parent.revision)
+        model = _open_revision_or_newest(name, parent.revision)
     except UsageError as error:
         raise UsageError(f"The parent of this model cannot be opened. {error} {advice}") from None
     if model.as_parent().sha256 != parent.sha256:
         raise UsageError(f"{name} no longer has the weights that this model began from. {advice}")
     return model
+
+
+def _open_revision_or_newest(name: str, revision: str | None) -> ModelFiles:
+    """A squash of a repo's history takes the revision away, and leaves the newest files."""
+    if revision is not None:
+        with suppress(UsageError):
+            return open_model(name, revision)
+    return open_model(name)
 
 
 def open_model(name: str, revision: str | None = None) -> ModelFiles:

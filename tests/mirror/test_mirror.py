@@ -107,6 +107,18 @@ def test_passing_errors_and_lost_replies_are_retried(mirrored, hub, run):
     assert (hub.steps(REPO), next(faults, "used")) == ([4], "used")
 
 
+@pytest.mark.parametrize("store", ["repo"])
+def test_a_history_that_is_squashed_while_it_is_read_loses_nothing(mirrored, hub, run, twin):
+    mirrored("--stop-at-step", 14).wait().ok()
+    shutil.rmtree(run)
+    hub.squash_under_readers(REPO)
+    assert clanker("status", REPO, "--json", env=hub.env(timeout=6)).json()["step"] == 14
+    hub.squash_under_readers(REPO)
+    result = mirrored(env=hub.env(timeout=6)).wait().ok()
+    assert "from step 14" in result.err and "passed over" not in result.err
+    assert logged(run) == logged(twin)
+
+
 def test_a_failing_session_still_mirrors_its_last_good_checkpoint(train, hub):
     hook = before_call(STEP, "time.sleep(0.1)\nif calls > 6: args[1].weights[0] = float('nan')")
     result = clanker(*train, "--hf-repo", REPO, "--ckpt-every", 3, hook=hook, env=hub.env())

@@ -90,6 +90,10 @@ class Repo:
         files = {path: digest for path, digest in files.items() if digest}
         self.commits.append((_sha256(uuid.uuid4().bytes)[:40], title, files))
 
+    def squash(self, title):
+        self.commit(title, {})
+        del self.commits[:-1]
+
     def at(self, revision=None):
         for sha, _, files in reversed(self.commits):
             if revision in (None, "main", sha):
@@ -166,6 +170,20 @@ class Hub:
         digests = {d for *_, files in repo.commits for d in files.values()} | set(repo.large)
         in_bucket = sum(len(self._contents[x]) for x in self.buckets.get(name, {}).values())
         return in_bucket + sum(len(repo.blobs.get(digest, b"")) for digest in digests)
+
+    def squash_under_readers(self, name):
+        """From now on, the history is squashed just before the first listing, and before the first
+        read of each file: after the reader has chosen its revision."""
+        seen = set()
+
+        def squash(route, path):
+            asked = (route, path.partition("/clanker/")[2])
+            if route in ("tree", "resolve") and asked not in seen:
+                seen.add(asked)
+                with self._lock:
+                    self.repos["models", name].squash("clanker: squash the history")
+
+        self.fault = squash
 
     def answer(self, method, url, headers, body):
         path = unquote(url.path)
@@ -298,9 +316,7 @@ class Hub:
         return {"commitOid": repo.at()[0], "commitUrl": f"{self.url}/{name}/commit/{repo.at()[0]}"}
 
     def _squash(self, kind, name, body, **_):
-        repo = self._repo(kind, name)
-        repo.commit(json.loads(body)["message"], {})
-        del repo.commits[:-1]
+        self._repo(kind, name).squash(json.loads(body)["message"])
         return {}
 
     def _large_files(self, kind, name, **_):

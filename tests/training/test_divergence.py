@@ -125,6 +125,7 @@ def test_doubtful_weights_are_not_published_and_another_machine_rolls_them_back(
         clanker(*train, "--stop-at-step", stop, hook=bad_rows(22), env=hub.env()).ok()
     assert (hub.files(REPO)["model.safetensors"], hub.steps(REPO)) == (published, [20, 28])
     shutil.rmtree(run)
+    hub.squash_under_readers(REPO)  # as the session's own uploader may, beside the rollback
     assert "back to step 20" in clanker(*train, env=hub.env()).ok().err
     assert status(run).state == "finished" and status(run).loss < UNIFORM
 

@@ -86,6 +86,18 @@ def test_a_parent_may_move_and_may_not_change(parent, data, run, tmp_path):
     clanker("train", "--ckpt-dir", run).refused("no longer has the weights")
 
 
+def test_a_parent_on_the_hub_outlives_a_squash_of_its_history(parent, data, run, hub):
+    repo = hub.add_repo("them/parent", {p.name: p.read_bytes() for p in parent[1].iterdir()})
+    flags = flags_of("convert", (None, "them/parent"))
+    train = ["train", "--data-dir", data, "--ckpt-dir", run, *flags]
+    clanker(*train, "--stop-at-step", 2, env=hub.env()).ok()
+    repo.squash("squash the history")
+    clanker(*train, "--stop-at-step", 4, env=hub.env()).ok()
+    make_parent(parent[1], data, tie_word_embeddings=True, initializer_range=0.1)
+    repo.commit("retrain", {p.name: p.read_bytes() for p in parent[1].iterdir()})
+    clanker(*train, env=hub.env()).refused("no longer has the weights")
+
+
 def test_what_cannot_be_converted_is_refused_and_adapt_names_convert(parent, trained, data, run):
     train = ["train", "--data-dir", data, "--ckpt-dir", run, "--device", "cpu", "--size", "tiny"]
     clanker(*train, "--recipe", "convert").refused("--init-from")
