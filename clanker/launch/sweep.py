@@ -17,7 +17,7 @@ from clanker.log import log
 from clanker.recipe.resolve import disagreements
 from clanker.runs.listing import describe_runs
 from clanker.runs.ranking import Ranking, is_scored, rank
-from clanker.runs.view import RunView
+from clanker.runs.view import RunView, differing_settings
 from clanker.storage.records import MOST_RETRIES
 from clanker.tables import Table
 from clanker.watching.report import write_report
@@ -65,6 +65,13 @@ class Outcome:
         second = next(pilot for pilot in self.pilots if pilot.name == ranking.runner_up)
         return second if second.is_slower_than(winner) else winner
 
+    @property
+    def other_differences(self) -> list[str]:
+        """The settings that differ and were not varied: derived ones, or options since left out."""
+        varied = {path for pilot in self.pilots for path in pilot.varied}
+        views = [self.views[pilot.name] for pilot in self.pilots if pilot.name in self.views]
+        return [path for path in differing_settings(views) if path not in varied]
+
     def as_table(self) -> Table:
         ranking, winner, recommended = self.ranking, self.winner, self.recommended
         return {
@@ -74,13 +81,14 @@ class Outcome:
             "lead": ranking and ranking.lead,
             "noise": ranking and ranking.noise,
             "clear": ranking and ranking.is_clear,
+            "other_differences": self.other_differences,
             "pilots": [{**asdict(v.status), "dollars": v.dollars} for v in self.views.values()],
             "report": str(self.report),
         }
 
     def __str__(self) -> str:
         ending = self._advice() if self.is_complete else [self._progress()]
-        lines = [describe_runs(self.views), self._total(), self._verdict(), *ending]
+        lines = [describe_runs(self.views), self._total(), self._verdict(), self._caveat(), *ending]
         return "\n".join([*filter(None, lines), f"The report is in {self.report}."])
 
     def _total(self) -> str:
@@ -116,6 +124,11 @@ class Outcome:
         if not any(map(is_scored, self.views.values())):
             return "Every pilot diverged. Try lower learning rates."
         return "No winner is named, since these pilots' bounds are of different kinds."
+
+    def _caveat(self) -> str:
+        if not (paths := self.other_differences):
+            return ""
+        return f"These pilots also differ in {', '.join(paths)}, which may account for the result."
 
     def _edges(self, winner: Pilot) -> list[str]:
         notes = []
@@ -154,12 +167,17 @@ class Sweep:
 
     def _check_earlier_pilots(self) -> None:
         for pilot in self._pilots:
-            if view := self._views.get(pilot.name):
-                for request, kept in disagreements(view.recipe, pilot.options.train.recipe):
-                    raise UsageError(
-                        f"{request}, but the earlier pilot {pilot.name} has {kept}. To start "
-                        "another sweep, give it a name of its own with --run."
-                    )
+            self._check_earlier(pilot)
+            if repeat := self._views.get(pilot.with_seed(0).name):
+                self._check_earlier(pilot.with_seed(repeat.recipe.seed))
+
+    def _check_earlier(self, pilot: Pilot) -> None:
+        if view := self._views.get(pilot.name):
+            for request, kept in disagreements(view.recipe, pilot.options.train.recipe):
+                raise UsageError(
+                    f"{request}, but the earlier pilot {pilot.name} has {kept}. To start "
+                    "another sweep, give it a name of its own with --run."
+                )
 
     def _repeat_winner(self) -> bool:
         ranking = rank([self._views[pilot.name] for pilot in self._pilots])

@@ -123,6 +123,19 @@ def test_a_finished_pilot_with_other_options_is_not_counted(twin, tmp_path):
     changed = Sweep(pilots_of("1,2", assignments=("batch=3",)), trainer, None)
     with pytest.raises(UsageError, match=r"batch = 3, but the earlier pilot .* --run"):
         changed.run(tmp_path / "report.html")
+    trainer.views = {name: view for name, view in trainer.views.items() if "again" in name}
+    changed = Sweep(pilots_of("1,2", assignments=("batch=3",)), trainer, None)
+    with pytest.raises(UsageError, match=r"batch = 3, but the earlier pilot \S+-again"):
+        changed.run(tmp_path / "report.html")
+
+
+def test_an_option_that_only_the_earlier_pilots_had_is_named_beside_the_winner(twin, tmp_path):
+    trainer, report = Scripted(twin, {1: 3.1, 2: 3.0, 4: 2.9}), tmp_path / "report.html"
+    outcome = Sweep(pilots_of("1,2", assignments=("batch=3",)), trainer, None).run(report)
+    assert "also differ" not in str(outcome)
+    outcome = Sweep(pilots_of("1,2,4"), trainer, None).run(report)
+    assert "also differ in batch" in str(outcome)
+    assert "batch" in outcome.as_table()["other_differences"]
 
 
 @pytest.mark.slow
