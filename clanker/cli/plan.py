@@ -28,10 +28,6 @@ from clanker.sizes import SIZES
 from clanker.storage.places import RUNS_ROOT
 from clanker.tables import Table
 
-_ADAPT_NOTE = (
-    "Without --recipe this is adapt, which retrains all weights to attend both ways. For a "
-    "pretrained model, --recipe convert keeps its quality and needs far fewer tokens."
-)
 _DEFAULT_SOURCE_BILLIONS = 10
 _LARGE_SOURCE = "hf:HuggingFaceFW/fineweb-edu:sample-350BT"
 
@@ -127,12 +123,12 @@ def command(
         if best and best != plan.recipe.size:
             ending = f"By a scaling law, {best} gives the best model for this budget.\n{ending}"
         if asked.init_from and plan.recipe.base == "adapt" and not asked.recipe:
-            ending = f"{_ADAPT_NOTE}\n{ending}"
+            ending = f"{render.ADAPT_NOTE}\n{ending}"
     if output.json:
         print_json({**table, "best_size": best, "warning": warning})
         return
-    price_note = render.describe_price(machine, on_modal, bool(options.dollars_per_hour))
-    source_note = None if meta else _source_note(plan, options)
+    price_note = render.describe_price(machine, launcher)
+    source_note = None if meta else render.describe_source(plan, options.scale)
     print(printable("\n".join(filter(None, [text, price_note, source_note, warning, ending]))))
 
 
@@ -187,20 +183,6 @@ def _data_options(options: PlanOptions, meta: DataMeta | None) -> PrepOptions:
         return PrepOptions((_LARGE_SOURCE,) if is_large else None, scale=options.scale)
     return replace(
         PrepOptions.of(meta.options), vocab_size=None, tokenizer=None, tokenizer_kind=None
-    )
-
-
-def _source_note(plan: Plan, options: PlanOptions) -> str:
-    if not find_size(plan.recipe.size).needs_gpu:
-        return (
-            f"{plan.recipe.size} is for trials on a CPU. Without a --source it reads Python's "
-            "standard library, which is far less text than this."
-        )
-    if options.scale:
-        return "The commands below read FineWeb-Edu. For your own text, give them your --source."
-    return (
-        f"The data is taken to be {plan.train_tokens / 1e9:g}B tokens of FineWeb-Edu. For your "
-        "own, give --scale or --data-dir."
     )
 
 

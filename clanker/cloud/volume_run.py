@@ -60,12 +60,14 @@ class VolumeRun:
         return bool(self._checkpoints())
 
     def status(self, running: bool, *, with_metrics: bool = True) -> Status:
-        return self._status(running, self._events() if with_metrics else [], self._newest())
+        run = self._record(running)
+        return self._status(run, running, self._events() if with_metrics else [], self._newest())
 
     def view(self, running: bool) -> RunView:
+        run = self._record(running)
         recipe = parse_recipe(self._read(f"{self.name}/{RECIPE_FILE}"), f"of {self.name}")
         events, newest = self._events(), self._newest()
-        status = self._status(running, events, newest)
+        status = self._status(run, running, events, newest)
         fingerprint = newest.run.data.fingerprint if newest else None
         return RunView(status, events, recipe, self.account().spent, fingerprint)
 
@@ -97,14 +99,16 @@ class VolumeRun:
         metrics = self._read(f"{self.name}/{METRICS_FILE}")
         return receive_run(record, out, download, metrics, lock=can_lock)
 
-    def _status(
-        self, running: bool, events: list[Event], newest: CheckpointRecord | None
-    ) -> Status:
+    def _record(self, running: bool) -> RunRecord:
         if not (content := self._read(f"{self.name}/{RUN_FILE}")):
             if running:
                 raise UsageError(f"{self.name} has no status yet: its data is being prepared.")
             raise self.missing_error()
-        run = decode_manifest(content, RunRecord, RUN_FORMAT, RUN_FILE)
+        return decode_manifest(content, RunRecord, RUN_FORMAT, RUN_FILE)
+
+    def _status(
+        self, run: RunRecord, running: bool, events: list[Event], newest: CheckpointRecord | None
+    ) -> Status:
         failure = self._read(f"{self.name}/{FAILURE_FILE}").decode(errors="replace") or None
         return status_of(run, newest, events, running, failure)
 

@@ -226,5 +226,6 @@ class Sweep:
 
 
 def _is_done(view: RunView, pilot: Pilot) -> bool:
-    same_budget = view.status.budget == str(pilot.options.train.budget.chosen())
+    budget = pilot.options.train.budget.chosen()
+    same_budget = budget is not None and view.status.budget == budget.label
     return view.final_validation is not None and same_budget

@@ -17,6 +17,7 @@ ASSUMED_MFU = 0.40
 MOST_PASSES = 4  # after which a next-token loss gains little (Muennighoff et al., 2023)
 SESSION_OVERHEAD_HOURS = 0.15  # start-up, compilation, validations, the last save and upload
 SHORTEST_STEP_SECONDS = 0.02  # assumed: a GPU waits this long for its kernels to be launched
+_OVERFITTING_MARGIN = 1.1  # so that a budget which was rounded up does not count as too long
 _WEB_SPAN = 2500  # an assumed token-weighted mean length of web documents, within 8k rows
 
 
@@ -73,6 +74,12 @@ class Plan:
         return known.get(stage) or self._estimated_speed(stage) * statistics.median(ratios or [1])
 
     def _estimated_speed(self, stage: Stage) -> float:
+        return min(self._speed_by_flops(stage), self._speed_by_launches(stage))
+
+    def _speed_by_launches(self, stage: Stage) -> float:
+        return self.recipe.step_shape(stage).tokens / SHORTEST_STEP_SECONDS
+
+    def _speed_by_flops(self, stage: Stage) -> float:
         shape = self.recipe.step_shape(stage)
         span: float = min(shape.span, _WEB_SPAN)
         if shape.row_len > self.recipe.seq_len:  # every other step is on long documents
@@ -81,17 +88,13 @@ class Plan:
         if (self.fit(stage) or MicroBatching(1, recompute=True)).recompute:
             flops *= 4 / 3
         busy_gpus = shape.rows / math.ceil(shape.rows / self.machine.count)
-        by_flops = ASSUMED_MFU * self.machine.card.peak_tflops * 1e12 * busy_gpus / flops
-        return min(by_flops, shape.tokens / SHORTEST_STEP_SECONDS)
+        return ASSUMED_MFU * self.machine.card.peak_tflops * 1e12 * busy_gpus / flops
 
     @property
     def has_small_steps(self) -> bool:
         """Whether launching kernels, and not arithmetic, is what limits some stage."""
-        return any(
-            self._estimated_speed(stage)
-            >= self.recipe.step_shape(stage).tokens / SHORTEST_STEP_SECONDS
-            for stage in self.recipe.stages
-        )
+        stages = self.recipe.stages
+        return any(self._speed_by_launches(each) <= self._speed_by_flops(each) for each in stages)
 
     @cached_property
     def stage_tokens(self) -> list[float]:
@@ -130,6 +133,10 @@ class Plan:
             return MOST_PASSES
         passes = 1100 * (self.train_tokens / 1e12) ** 0.39 / (self.parameters / 1e10) ** 0.55
         return max(passes, MOST_PASSES)
+
+    @property
+    def overfits(self) -> bool:
+        return self.passes > _OVERFITTING_MARGIN * self.useful_passes
 
     @property
     def predicted_loss(self) -> float | None:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from clanker.log import format_bytes, format_table
 from clanker.planning.advice import FEWEST_STEPS, Advice, worthwhile
+from clanker.planning.command_line import Launcher
 from clanker.planning.estimate import (
     ASSUMED_MFU,
     SHORTEST_STEP_SECONDS,
@@ -14,8 +15,14 @@ from clanker.planning.estimate import (
     training_hours,
 )
 from clanker.recipe.options import DEFAULT_HOURS
+from clanker.recipe.resolve import find_size
 from clanker.recipe.schema import Stage
 from clanker.tables import Table
+
+ADAPT_NOTE = (
+    "Without --recipe this is adapt, which retrains all weights to attend both ways. For a "
+    "pretrained model, --recipe convert keeps its quality and needs far fewer tokens."
+)
 
 
 def _basis(plan: Plan) -> str:
@@ -118,7 +125,7 @@ def comparison(plans: list[Plan], hours: float) -> str:
         loss, notes = plan.predicted_loss, []
         if not plan.fits:
             notes.append("does not fit")
-        if plan.passes > 1.1 * plan.useful_passes:
+        if plan.overfits:
             notes.append(f"overfits after about {plan.useful_passes:.0f} passes")
         if plan.measured:
             notes.append("measured speed")
@@ -131,14 +138,28 @@ def comparison(plans: list[Plan], hours: float) -> str:
     return f"{first.budget} on {first.machine}. {_basis(first)}.\n{format_table(rows, indent=2)}"
 
 
-def describe_price(machine: Machine, on_modal: bool, is_given: bool) -> str | None:
+def describe_price(machine: Machine, launcher: Launcher) -> str | None:
     price = f"${machine.dollars_per_hour:.2f} an hour"
-    if is_given:
+    if launcher.own_price:
         return f"{price} is for all {machine.count} cards together." if machine.count > 1 else None
-    if on_modal:
+    if launcher.modal_gpu:
         return f"{price} is Modal's list price, with cores and memory."
     return (
         f"{price} is typical, and some offers are twice that. Give yours with --dollars-per-hour."
+    )
+
+
+def describe_source(plan: Plan, scale: float | None) -> str:
+    if not find_size(plan.recipe.size).needs_gpu:
+        return (
+            f"{plan.recipe.size} is for trials on a CPU. Without a --source it reads Python's "
+            "standard library, which is far less text than this."
+        )
+    if scale:
+        return "The commands below read FineWeb-Edu. For your own text, give them your --source."
+    return (
+        f"The data is taken to be {plan.train_tokens / 1e9:g}B tokens of FineWeb-Edu. For your "
+        "own, give --scale or --data-dir."
     )
 
 
@@ -147,7 +168,7 @@ def describe_cut(plan: Plan, hours: float) -> str:
     if (short := worthwhile(plan)) is plan:
         return ""
     cut = f"the command is cut to {short.budget}, or ${short.dollars(hours):,.2f}. "
-    if short.passes > 1.1 * plan.useful_passes:
+    if short.overfits:
         return f"Even {FEWEST_STEPS} steps would overfit this data, and {cut}"
     return f"Training past {_count(short.tokens)} tokens would be wasted, so {cut}"
 

@@ -29,9 +29,18 @@ class Budget:
     unit: Unit
     total: float
 
-    def __str__(self) -> str:
+    @property
+    def label(self) -> str:
+        """As `status --json` gives it, where the unit is always plural."""
         amount = f"{self.total:g}" if self.unit == "hours" else f"{self.total:,.0f}"
         return f"{amount} {self.unit}"
+
+    def __str__(self) -> str:
+        return in_words(self.label)
+
+
+def in_words(label: str) -> str:
+    return label.removesuffix("s") if label.startswith("1 ") else label
 
 
 @dataclass(frozen=True)

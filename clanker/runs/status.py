@@ -9,6 +9,7 @@ from typing import Literal
 from clanker.devices.fallbacks import describe_fallbacks
 from clanker.errors import DamagedError, UsageError
 from clanker.log import counted, format_duration
+from clanker.recipe.budget import in_words
 from clanker.runs.health import given_up_message
 from clanker.storage.checkpoint import MANIFEST_FILE, Checkpoint
 from clanker.storage.metrics import Event, of_kind, read_metrics
@@ -115,7 +116,7 @@ def status_of(
         tokens=newest.counters.tokens if newest else 0,
         progress=newest.progress if newest else 0.0,
         weights_sha256=newest.weights_sha256 if newest else None,
-        budget=str(run.budget),
+        budget=run.budget.label,
         hours_charged=newest.counters.seconds / 3600 if newest else 0.0,
         objective=newest.objective if newest else None,
         last_step=max(last.get("step", 0), step),
@@ -160,7 +161,7 @@ def _symptoms(steps: Sequence[Event], running: bool) -> list[str]:
 def describe(status: Status) -> str:
     lines = [
         f"{status.name}: {status.state}, {status.progress:.1%} through its schedule. "
-        f"Budget: {status.budget}.",
+        f"Budget: {in_words(status.budget)}.",
         f"Saved: step {status.step}, {status.tokens:,} tokens, "
         f"{format_duration(status.hours_charged * 3600)} of training.",
     ]

@@ -7,6 +7,7 @@ from html import escape
 from pathlib import Path
 
 from clanker.log import format_duration, printable
+from clanker.recipe.budget import in_words
 from clanker.runs.ranking import rank
 from clanker.runs.view import RunView, differing_settings
 from clanker.storage.costs import sessions_in
@@ -76,7 +77,8 @@ def _summary(runs: Sequence[RunView]) -> str:
             [
                 f'<span style="color:{colour}">■</span> {_text(status.name)}',
                 run.state,
-                f"{status.progress:.0%} of {status.budget}",
+                f"{status.progress:.0%}",
+                in_words(status.budget),
                 f"{status.step:,}",
                 f"{status.tokens:,}",
                 format_duration(status.hours_charged * 3600),
@@ -84,7 +86,8 @@ def _summary(runs: Sequence[RunView]) -> str:
                 run.cost,
             ]
         )
-    return table(["Run", "State", "Progress", "Steps", "Tokens", "Time", "Bound", "Cost"], rows)
+    header = ["Run", "State", "Progress", "Budget", "Steps", "Tokens", "Time", "Bound", "Cost"]
+    return table(header, rows)
 
 
 def _comparison(runs: Sequence[RunView]) -> str:

@@ -211,3 +211,11 @@ def test_the_report_overlays_runs_and_keeps_text_as_text(trained, twin, tmp_path
     page = (tmp_path / "page.html").read_text(encoding="utf-8")
     assert "<script" not in page and "&lt;script&gt;" in page
     assert "trained: stage 3, diffusion" in page and "run: stage 1, causal" in page
+
+
+def test_a_budget_of_one_is_singular_in_words_and_unchanged_in_json(train, tmp_path):
+    run = tmp_path / "checkpoints/short"
+    said = clanker(*train, "--ckpt-dir", run, "--steps", 1).ok()
+    shown = [clanker(*verb, cwd=tmp_path).ok().out for verb in (["runs"], ["status", "short"])]
+    assert all("1 step" in text and "1 steps" not in text for text in [said.out, *shown])
+    assert clanker("status", run, "--json").json()["budget"] == "1 steps"
