@@ -113,10 +113,8 @@ def command(
     else:
         named = asked if asked.init_from else replace(asked, size=plan.recipe.size)
         line = launcher.command(worthwhile(plan), named)
-        table, text = (
-            {**render.as_table(plan, hours), "command": line},
-            render.long_form(plan, hours),
-        )
+        table = render.as_table(plan, hours) | render.command_table(plan, hours, line)
+        text = render.long_form(plan, hours)
         ending = f"{render.describe_cut(plan, hours)}To run it:\n  {line}"
         if not plan.fits:
             ending = "It needs a larger card, a smaller --size or a smaller --seq-len."
@@ -151,10 +149,11 @@ def _comparison(
             return launcher.command(plan, replace(converting, init_from=plan.parent))
         return launcher.command(plan, replace(asked, size=plan.recipe.size))
 
+    line = command_for(worthwhile(advice.chosen)) if advice.chosen else None
     table = {
         "sizes": [render.as_table(plan, hours) for plan in sizes],
         "convert": advice.converted and render.as_table(advice.converted, hours),
-        "command": advice.chosen and command_for(worthwhile(advice.chosen)),
+        **render.command_table(advice.chosen, hours, line),
     }
     plans = [*sizes, advice.converted] if advice.converted else sizes
     return (

@@ -87,6 +87,11 @@ def as_table(plan: Plan, hours: float) -> Table:
     }
 
 
+def command_table(plan: Plan | None, hours: float, line: str | None) -> Table:
+    """The command, and what it costs: less than the plan, where its budget is cut."""
+    return {"command": line, "command_dollars": plan and round(worthwhile(plan).dollars(hours), 2)}
+
+
 def long_form(plan: Plan, hours: float) -> str:
     table = as_table(plan, hours)
     data = f"{_passes(plan)} passes over {_count(plan.train_tokens)} tokens"

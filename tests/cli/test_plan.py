@@ -40,6 +40,14 @@ def test_dollars_are_spent_and_never_exceeded(dollars):
     assert dollars - 0.07 <= plan(*box, "--dollars", dollars)["dollars"] <= dollars
 
 
+def test_the_json_gives_the_cost_of_a_command_that_is_cut():
+    flags = ["--dollars", 60, "--gpu", "RTX3090", "--size", "base"]
+    whole, cut = plan(*flags), plan(*flags, "--scale", 0.01)
+    assert whole["command_dollars"] == whole["dollars"] == cut["dollars"] > cut["command_dollars"]
+    said = clanker("plan", *flags, "--scale", 0.01).ok().out
+    assert f"or ${cut['command_dollars']:.2f}" in said
+
+
 def test_a_budget_that_cannot_work_is_refused():
     clanker("plan", "--dollars", 0.1).refused("does not pay for starting")
     clanker("plan", "--dollars", 5, "--steps", 9).refused("Give only one")
