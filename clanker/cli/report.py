@@ -41,4 +41,4 @@ def _of_mirror(repo: str) -> RunView:
 
     newest, events, recipe = read_mirror(repo)
     status = status_of(newest.run, newest, events, running=False)
-    return RunView(status, events, recipe, dollars_spent(events), newest.run.data.fingerprint)
+    return RunView(status, events, recipe, dollars_spent(events), newest.run)

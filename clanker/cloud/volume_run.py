@@ -68,8 +68,7 @@ class VolumeRun:
         recipe = parse_recipe(self._read(f"{self.name}/{RECIPE_FILE}"), f"of {self.name}")
         events, newest = self._events(), self._newest()
         status = self._status(run, running, events, newest)
-        fingerprint = newest.run.data.fingerprint if newest else None
-        return RunView(status, events, recipe, self.account().spent, fingerprint)
+        return RunView(status, events, recipe, self.account().spent, run)
 
     def log_tail(self, count: int) -> str:
         lines = self._read(f"{self.name}/{LOG_FILE}").decode(errors="replace").splitlines()

@@ -1,6 +1,7 @@
 """A launcher's data: found under the data root, fetched from the mirror, rebuilt, or prepared."""
 
 import dataclasses
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -95,15 +96,10 @@ class DataRoot:
         return self.path / specs.data_key(options, self._pins), options
 
     def _check_agrees(self, meta: DataMeta) -> None:
-        """Local files may have moved or been renamed: their tokens decide, in `Rebuild`."""
-        flags = PrepOptions.of(specs.absolute(self.asked).stored())
-        for name, asked in given(flags):
-            kept = getattr(PrepOptions.of(meta.options), name)
-            if asked == kept or _may_have_moved(name, asked, kept, meta):
-                continue
+        for request, kept in data_disagreements(meta, self.asked):
             raise UsageError(
-                f"{flag_name(name)} is {_shown(asked)}, but this run's data has {_shown(kept)}, "
-                "and a run's data cannot change. Leave the option out, or start another run."
+                f"{request}, but this run's data has {kept}, and a run's data cannot change. "
+                "Leave the option out, or start another run."
             )
 
     def _find(self, run: RunRecord) -> DataFolder | None:
@@ -116,6 +112,17 @@ class DataRoot:
             if folder.meta.fingerprint == meta.fingerprint:
                 return folder
         return None
+
+
+def data_disagreements(meta: DataMeta, options: PrepOptions) -> Iterator[tuple[str, str]]:
+    """What the options ask for, and the data's value.
+
+    Local files may have moved or been renamed, so their paths are not compared.
+    """
+    for name, asked in given(PrepOptions.of(specs.absolute(options).stored())):
+        kept = getattr(PrepOptions.of(meta.options), name)
+        if asked != kept and not _may_have_moved(name, asked, kept, meta):
+            yield f"{flag_name(name)} is {_shown(asked)}", _shown(kept)
 
 
 def _may_have_moved(name: str, asked: Any, kept: Any, meta: DataMeta) -> bool:

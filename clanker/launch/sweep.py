@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Protocol
 
 from clanker.errors import ClankerError, UsageError
+from clanker.launch.fairness import check_alike, check_request, unvaried_settings
 from clanker.launch.options import LaunchOptions
 from clanker.launch.pilots import Pilot
 from clanker.log import log
-from clanker.recipe.resolve import disagreements
 from clanker.runs.listing import describe_runs
 from clanker.runs.ranking import Ranking, is_scored, rank
-from clanker.runs.view import RunView, differing_settings
+from clanker.runs.view import RunView
 from clanker.storage.records import MOST_RETRIES
 from clanker.tables import Table
 from clanker.watching.report import write_report
@@ -67,10 +67,8 @@ class Outcome:
 
     @property
     def other_differences(self) -> list[str]:
-        """The settings that differ and were not varied: derived ones, or options since left out."""
-        varied = {path for pilot in self.pilots for path in pilot.varied}
-        views = [self.views[pilot.name] for pilot in self.pilots if pilot.name in self.views]
-        return [path for path in differing_settings(views) if path not in varied]
+        """The settings that differ and were not varied, such as those derived from a width."""
+        return unvaried_settings(self.pilots, self.views)
 
     def as_table(self) -> Table:
         ranking, winner, recommended = self.ranking, self.winner, self.recommended
@@ -153,31 +151,24 @@ class Sweep:
 
     def run(self, report: Path) -> Outcome:
         """The winner runs once more with another seed, which shows the noise of the comparison."""
-        self._check_earlier_pilots()
+        check_request(self._with_repeats(), self._views)
         is_complete, stopped_by = False, None
         try:
             is_complete = all(map(self._finish, self._pilots)) and self._repeat_winner()
         except ClankerError as error:
             stopped_by = error
+        check_alike(self._with_repeats(), self._views)
         order = [pilot.name for pilot in self._pilots]
         views = {name: self._views[name] for name in [*order, *self._views] if name in self._views}
         if views:
             write_report(list(views.values()), report)
         return Outcome(self._pilots, views, stopped_by, is_complete, report)
 
-    def _check_earlier_pilots(self) -> None:
-        for pilot in self._pilots:
-            self._check_earlier(pilot)
-            if repeat := self._views.get(pilot.with_seed(0).name):
-                self._check_earlier(pilot.with_seed(repeat.recipe.seed))
-
-    def _check_earlier(self, pilot: Pilot) -> None:
-        if view := self._views.get(pilot.name):
-            for request, kept in disagreements(view.recipe, pilot.options.train.recipe):
-                raise UsageError(
-                    f"{request}, but the earlier pilot {pilot.name} has {kept}. To start "
-                    "another sweep, give it a name of its own with --run."
-                )
+    def _with_repeats(self) -> list[Pilot]:
+        """The pilots, and each one's run with another seed if it has one."""
+        repeats = ((pilot, self._views.get(pilot.with_seed(0).name)) for pilot in self._pilots)
+        again = [pilot.with_seed(view.recipe.seed) for pilot, view in repeats if view]
+        return [*self._pilots, *again]
 
     def _repeat_winner(self) -> bool:
         ranking = rank([self._views[pilot.name] for pilot in self._pilots])
@@ -189,8 +180,9 @@ class Sweep:
     def _finish(self, pilot: Pilot) -> bool:
         """Whether it is over, which one that kept diverging is too."""
         name, view = pilot.name, self._views.get(pilot.name)
-        if view and (view.status.divergences > MOST_RETRIES or _is_done(view, pilot)):
+        if view and (view.status.divergences > MOST_RETRIES or view.final_validation):
             return True
+        check_alike(self._with_repeats(), self._views)
         limit = self._limit_for(pilot)
         log.info("Pilot %s.", name)
         try:
@@ -223,9 +215,3 @@ class Sweep:
                 "--max-dollars to go on."
             )
         return limit
-
-
-def _is_done(view: RunView, pilot: Pilot) -> bool:
-    budget = pilot.options.train.budget.chosen()
-    same_budget = budget is not None and view.status.budget == budget.label
-    return view.final_validation is not None and same_budget

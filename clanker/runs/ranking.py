@@ -51,7 +51,7 @@ def rank(runs: Sequence[RunView]) -> Ranking | None:
     Of runs that differ only in their seeds, the first competes and the second measures the noise.
     """
     scored = list(filter(is_scored, runs))
-    kinds = {(run.data_fingerprint, run.status.objective) for run in scored}
+    kinds = {(run.record.data.fingerprint, run.status.objective) for run in scored}
     rivals = [run for run in scored if _twins(run, scored)[0] is run]
     if len(rivals) < 2 or len(kinds) > 1:
         return None

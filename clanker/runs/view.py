@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from clanker.recipe.files import read_recipe
 from clanker.recipe.schema import Recipe
 from clanker.runs.status import Status, read_status
-from clanker.storage.checkpoint import RECIPE_FILE
+from clanker.storage.checkpoint import RECIPE_FILE, Checkpoint
 from clanker.storage.costs import dollars_spent, read_events
 from clanker.storage.metrics import Event, of_kind
+from clanker.storage.records import RunRecord
 from clanker.storage.run import RunFolder
 from clanker.tables import Table, flattened, to_table
 
@@ -19,14 +20,14 @@ class RunView:
     events: Sequence[Event]
     recipe: Recipe
     dollars: float | None  # None if no session had a price
-    data_fingerprint: str | None = None
+    record: RunRecord
 
     @classmethod
     def of_folder(cls, folder: RunFolder) -> "RunView":
         status, events, record = read_status(folder), read_events(folder), folder.record()
+        record = record or Checkpoint.open(folder.path).record.run
         recipe = read_recipe(folder.path / RECIPE_FILE)
-        fingerprint = record.data.fingerprint if record else None
-        return cls(status, events, recipe, dollars_spent(events), fingerprint)
+        return cls(status, events, recipe, dollars_spent(events), record)
 
     @property
     def final_validation(self) -> Event | None:

@@ -36,14 +36,15 @@ class Scripted:
 
     def train(self, options, max_dollars):
         recipe = new_recipe(options.train.recipe)
-        bound = self.bounds[recipe.optimizer.lr_scale]
+        bound = self.bounds[recipe.optimizer.lr_scale or 1]
         score = (bound or 0.1) + self.seed_shift * recipe.seed
         event = {"event": "validation", "step": 20, "val_nelbo": score, "val_groups": [score] * 4}
         divergences = 0 if bound else 4
         state = replace(
             self.template.status, name=options.run, divergences=divergences, budget="200 steps"
         )
-        self.views[options.run] = RunView(state, [event], recipe, 1.0)
+        record = replace(self.template.record, budget=options.train.budget.chosen())
+        self.views[options.run] = RunView(state, [event], recipe, 1.0, record)
         self.limits.append(max_dollars)
         if divergences:
             raise ClankerError("It diverged.")
@@ -129,13 +130,65 @@ def test_a_finished_pilot_with_other_options_is_not_counted(twin, tmp_path):
         changed.run(tmp_path / "report.html")
 
 
-def test_an_option_that_only_the_earlier_pilots_had_is_named_beside_the_winner(twin, tmp_path):
+def test_an_option_that_only_the_earlier_pilots_had_stops_the_sweep_at_one_new_pilot(
+    twin, tmp_path
+):
+    trainer, report = Scripted(twin, {1: 3.1, 2: 3.0, 4: 2.9, 8: 2.8}), tmp_path / "report.html"
+    Sweep(pilots_of("1,2", assignments=("batch=3",)), trainer, None).run(report)
+    assert Sweep(pilots_of("1,2"), trainer, None).run(report).is_complete
+    for _ in range(2):
+        with pytest.raises(UsageError, match=r"scale-1 and \S+scale-4 differ in batch"):
+            Sweep(pilots_of("1,2,4,8"), trainer, None).run(report)
+        assert len(trainer.limits) == 4
+
+
+def test_fields_that_follow_from_a_varied_one_are_named_and_allowed(twin, tmp_path):
+    pilots = pilots_of(assignments=("model.n_heads=8,16",))
+    outcome = Sweep(pilots, Scripted(twin, {1: 3.0}), None).run(tmp_path / "report.html")
+    assert outcome.is_complete and "also differ in model." in str(outcome)
+    assert "model.head_dim" in outcome.as_table()["other_differences"]
+
+
+@pytest.mark.parametrize(
+    "varied",
+    ["optimizer.betas=[0.8,0.9],[0.9,0.95]", "optimizer.weight_decay=0,0.1", "batch=2,4"],
+)
+def test_a_varied_field_is_never_called_another_difference(twin, tmp_path, varied):
+    sweep = Sweep(pilots_of(assignments=(varied,)), Scripted(twin, {1: 3.0}), None)
+    outcome = sweep.run(tmp_path / "report.html")
+    assert outcome.is_complete and not outcome.other_differences
+
+
+def test_a_pilot_on_other_data_is_never_ranked(twin, tmp_path):
     trainer, report = Scripted(twin, {1: 3.1, 2: 3.0, 4: 2.9}), tmp_path / "report.html"
-    outcome = Sweep(pilots_of("1,2", assignments=("batch=3",)), trainer, None).run(report)
-    assert "also differ" not in str(outcome)
-    outcome = Sweep(pilots_of("1,2,4"), trainer, None).run(report)
-    assert "also differ in batch" in str(outcome)
-    assert "batch" in outcome.as_table()["other_differences"]
+    Sweep(pilots_of("1,2"), trainer, None).run(report)
+    record = trainer.template.record
+    other = replace(record, data=replace(record.data, fingerprint="other"))
+    trainer.template = replace(trainer.template, record=other)
+    with pytest.raises(UsageError, match="differ in their data"):
+        Sweep(pilots_of("1,2,4"), trainer, None).run(report)
+
+
+@pytest.mark.slow
+def test_a_changed_budget_data_or_parent_is_refused_before_anything_is_spent(corpus, tmp_path):
+    text = shutil.copy(corpus, tmp_path / "corpus.jsonl")
+    shape = ["sweep", *SHAPE, "--run", "pilot", "--lr-scale", "0.5,1"]
+    sweep = [*shape, "--vocab-size", 300, "--steps", 4]
+    first = clanker(*sweep, "--source", text, cwd=tmp_path).ok()
+    held = sorted(tmp_path.glob("*/*"))
+    for flags, words in [
+        (["--steps", 8], "budget is 8 steps, but the earlier pilot"),
+        (["--steps", 2], "budget is 2 steps, but the earlier pilot"),
+        (["--vocab-size", 320], "--vocab-size is 320, but the earlier pilot"),
+        (["--init-from", "them/parent"], "has no parent"),
+        (["--source", text, "--source", corpus], "--source is"),
+    ]:
+        clanker(*sweep, "--lr-scale", 2, *flags, cwd=tmp_path).refused(words, "--run")
+    clanker(*shape, cwd=tmp_path).refused("budget is 200 steps", "has 4 steps")
+    assert clanker(*sweep, "--source", corpus, cwd=tmp_path).ok().out == first.out  # it only moved
+    text.write_text(text.read_text() + '{"text": "One more."}\n')
+    clanker(*sweep, "--source", text, cwd=tmp_path).refused("has other text")
+    assert sorted(tmp_path.glob("*/*")) == held
 
 
 @pytest.mark.slow
