@@ -46,5 +46,6 @@ def show(results: dict[str, Any], as_json: bool) -> None:
     if as_json:
         print(json.dumps(results))
         return
+    width = max(map(len, results)) + 2
     for name, value in results.items():
-        print(f"{name:<28}{f'{value:.4g}' if isinstance(value, float) else value}")
+        print(f"{name:<{width}}{f'{value:.4g}' if isinstance(value, float) else value}")

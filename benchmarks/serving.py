@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -87,22 +88,39 @@ def stock(model: Any, tokenizer: Any, clients: int, tokens: int) -> dict[str, fl
     return {"tokens_per_second": written / seconds[1], "first_token_seconds": seconds[0]}
 
 
-def speeds(name: str, tokens: int) -> dict[str, Any]:
-    results: dict[str, Any] = {}
-    with server(name) as (client, _):
-        ours(client, "causal", 1, 2)  # a warm-up
-        for strategy in ("causal", "speculative"):
-            for clients in (1, _CLIENTS):
-                results[f"{strategy}_{clients}"] = ours(client, strategy, clients, tokens)
-    with tempfile.TemporaryDirectory() as out:
+def speeds(name: str, tokens: int, rounds: int) -> dict[str, Any]:
+    """Medians over rounds in which each way takes its turn, since a machine's speed drifts."""
+    timings: dict[str, list[dict[str, float]]] = defaultdict(list)
+    with server(name) as (client, _), tempfile.TemporaryDirectory() as out:
         write_hf(open_model(name), Path(out))
         model = transformers.AutoModelForCausalLM.from_pretrained(out, dtype=torch.float32)
         tokenizer = transformers.AutoTokenizer.from_pretrained(out, padding_side="left")
+        ours(client, "causal", 1, 2)  # warm-ups
         stock(model, tokenizer, 1, 2)
-        for clients in (1, _CLIENTS):
-            results[f"stock_{clients}"] = stock(model, tokenizer, clients, tokens)
-    one, many = (results[f"causal_{n}"]["tokens_per_second"] for n in (1, _CLIENTS))
-    return {"throughput_ratio": many / one, **results}
+        for clients in (1, _CLIENTS) * rounds:
+            timings[f"causal_{clients}"].append(ours(client, "causal", clients, tokens))
+            timings[f"stock_{clients}"].append(stock(model, tokenizer, clients, tokens))
+        for clients in (1, _CLIENTS):  # once, since on a CPU it takes many times as long
+            timings[f"speculative_{clients}"].append(ours(client, "speculative", clients, tokens))
+    many = timings[f"causal_{_CLIENTS}"]
+    return {
+        **speed_ratio("throughput_ratio", many, timings["causal_1"]),
+        **speed_ratio("ratio_to_stock", many, timings[f"stock_{_CLIENTS}"]),
+        **{way: medians(each) for way, each in timings.items()},
+    }
+
+
+def speed_ratio(
+    name: str, over: list[dict[str, float]], under: list[dict[str, float]]
+) -> dict[str, Any]:
+    pairs = zip(over, under, strict=True)
+    ratios = [a["tokens_per_second"] / b["tokens_per_second"] for a, b in pairs]
+    extremes = [round(min(ratios), 2), round(max(ratios), 2)]
+    return {name: statistics.median(ratios), f"{name}_range": extremes}
+
+
+def medians(timings: list[dict[str, float]]) -> dict[str, float]:
+    return {key: round(statistics.median(each[key] for each in timings), 2) for key in timings[0]}
 
 
 def soak_request(port: int, number: int) -> bool:
@@ -184,11 +202,12 @@ def main() -> None:
         "--model", help="a converted chat model; by default one is made in 4 steps"
     )
     options.add_argument("--tokens", type=int, default=128, help="in each answer")
+    options.add_argument("--rounds", type=int, default=5, help="of timing")
     options.add_argument("--requests", type=int, default=500, help="in the soak")
     asked = options.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         name = asked.model or converted(Path(scratch))
-        results = speeds(name, asked.tokens) | soak(name, asked.requests)
+        results = speeds(name, asked.tokens, asked.rounds) | soak(name, asked.requests)
     show({**results, "threads": torch.get_num_threads()}, asked.json)
 
 
