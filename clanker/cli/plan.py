@@ -13,7 +13,7 @@ from clanker.log import printable
 from clanker.options import PATH, POSITIVE, flag_name, given, option
 from clanker.planning import render
 from clanker.planning.advice import advise, best_of, worthwhile
-from clanker.planning.command_line import Launcher, spaced_arguments
+from clanker.planning.command_line import Launcher
 from clanker.planning.estimate import Machine, Plan, budget_for
 from clanker.planning.long_data import shortage
 from clanker.planning.measured import find_speed
@@ -27,9 +27,6 @@ from clanker.recipe.resolve import chosen_size, find_size, new_recipe
 from clanker.sizes import SIZES
 from clanker.storage.places import RUNS_ROOT
 from clanker.tables import Table
-
-_DEFAULT_SOURCE_BILLIONS = 10
-_LARGE_SOURCE = "hf:HuggingFaceFW/fineweb-edu:sample-350BT"
 
 
 @dataclass(frozen=True)
@@ -73,6 +70,7 @@ class _Planner:
             train_tokens=max(tokens, 1),
             measured=find_speed(self.options.runs_root or RUNS_ROOT, recipe, card, count),
             parent=parent.name if parent else None,
+            is_prepared=self.meta is not None and parent is None,
         )
 
 
@@ -99,7 +97,7 @@ def command(
         session_hours=hours,
         modal_gpu=name_on_modal(gpu) if on_modal else None,
         own_price=options.dollars_per_hour,
-        data_flags=tuple(spaced_arguments(_data_options(options, meta))),
+        data=_data_options(options, meta),
         data_dir=options.data_dir,
     )
     plan, sizes = planner.plan(asked, _parent(asked.init_from)), []
@@ -113,7 +111,8 @@ def command(
     else:
         named = asked if asked.init_from else replace(asked, size=plan.recipe.size)
         line = launcher.command(worthwhile(plan), named)
-        table = render.as_table(plan, hours) | render.command_table(plan, hours, line)
+        runnable = (plan, hours, line) if plan.fits else (None, hours, None)
+        table = render.as_table(plan, hours) | render.command_table(*runnable)
         text = render.long_form(plan, hours)
         ending = f"{render.describe_cut(plan, hours)}To run it:\n  {line}"
         if not plan.fits:
@@ -178,8 +177,7 @@ def _budget(
 def _data_options(options: PlanOptions, meta: DataMeta | None) -> PrepOptions:
     """The flags with which a launcher prepares the same text, for whatever tokenizer."""
     if meta is None:
-        is_large = (options.scale or 0) > _DEFAULT_SOURCE_BILLIONS
-        return PrepOptions((_LARGE_SOURCE,) if is_large else None, scale=options.scale)
+        return PrepOptions(scale=options.scale)
     return replace(
         PrepOptions.of(meta.options), vocab_size=None, tokenizer=None, tokenizer_kind=None
     )

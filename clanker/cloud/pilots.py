@@ -20,6 +20,9 @@ class ModalTrainer:
         run = self.laptop.run(name)
         return run.view(self.laptop.services.is_alive(name)) if run.exists() else None
 
+    def has_limit(self, name: str) -> bool:
+        return self.laptop.run(name).account().limit is not None
+
     def can_afford(self, options: LaunchOptions, max_dollars: float) -> bool:
         account = replace(self.laptop.run(str(options.run)).account(), limit=max_dollars)
         rate = Hardware.with_gpu(self.cloud.gpu or DEFAULT_GPU).dollars_per_hour

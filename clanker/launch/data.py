@@ -122,7 +122,7 @@ def data_disagreements(meta: DataMeta, options: PrepOptions) -> Iterator[tuple[s
     for name, asked in given(PrepOptions.of(specs.absolute(options).stored())):
         kept = getattr(PrepOptions.of(meta.options), name)
         if asked != kept and not _may_have_moved(name, asked, kept, meta):
-            yield f"{flag_name(name)} is {_shown(asked)}", _shown(kept)
+            yield f"{flag_name(name)} is {shown(asked)}", shown(kept)
 
 
 def _may_have_moved(name: str, asked: Any, kept: Any, meta: DataMeta) -> bool:
@@ -138,5 +138,5 @@ def _may_have_moved(name: str, asked: Any, kept: Any, meta: DataMeta) -> bool:
     )
 
 
-def _shown(value: object) -> str:
+def shown(value: object) -> str:
     return " ".join(map(str, value)) if isinstance(value, tuple) else str(value or "none")

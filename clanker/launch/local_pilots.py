@@ -30,6 +30,10 @@ class LocalTrainer:
         folder = self._folder(name)
         return RunView.of_folder(folder) if folder.record() else None
 
+    def has_limit(self, name: str) -> bool:
+        record = self._folder(name).record()
+        return record is not None and record.max_dollars is not None
+
     def can_afford(self, options: LaunchOptions, max_dollars: float) -> bool:
         folder, session = self._folder(str(options.run)), options.train.session
         try:

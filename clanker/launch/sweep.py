@@ -11,7 +11,12 @@ from pathlib import Path
 from typing import Protocol
 
 from clanker.errors import ClankerError, UsageError
-from clanker.launch.fairness import check_alike, check_request, unvaried_settings
+from clanker.launch.fairness import (
+    check_alike,
+    check_nothing_left_out,
+    check_request,
+    unvaried_settings,
+)
 from clanker.launch.options import LaunchOptions
 from clanker.launch.pilots import Pilot
 from clanker.log import log
@@ -28,6 +33,9 @@ class Trainer(Protocol):
 
     def view(self, name: str) -> RunView | None:
         """None if there is no such run yet."""
+
+    def has_limit(self, name: str) -> bool:
+        """Whether that run remembers a --max-dollars."""
 
     def can_afford(self, options: LaunchOptions, max_dollars: float) -> bool:
         """Whether what the pilot has left of that limit pays for a session."""
@@ -86,19 +94,25 @@ class Outcome:
 
     def __str__(self) -> str:
         ending = self._advice() if self.is_complete else [self._progress()]
-        lines = [describe_runs(self.views), self._total(), self._verdict(), self._caveat(), *ending]
+        verdict = [self._verdict(), self._caveat(), self._unequal_tokens()]
+        lines = [describe_runs(self.views), self._total(), *verdict, *ending]
         return "\n".join([*filter(None, lines), f"The report is in {self.report}."])
 
     def _total(self) -> str:
         costs = [view.dollars for view in self.views.values() if view.dollars is not None]
-        return f"Together they have cost ${sum(costs):,.2f}." if costs else ""
+        is_whole = all(view.is_priced for view in self.views.values())
+        rest = "" if is_whole else ", not counting the sessions that had no price"
+        return f"Together they have cost ${sum(costs):,.2f}{rest}." if costs else ""
 
     def _progress(self) -> str:
         views = (self.views.get(pilot.name) for pilot in self.pilots)
         done = sum(view is not None and view.status.state == "finished" for view in views)
         is_refused = isinstance(self.stopped_by, UsageError)
         advice = "" if is_refused else " The same command goes on with it."
-        return f"The sweep is not finished: {done} of its {len(self.pilots)} pilots are.{advice}"
+        state = f"{done} of its {len(self.pilots)} pilots are"
+        if done == len(self.pilots):
+            state = "the winner has yet to run with another seed"
+        return f"The sweep is not finished: {state}.{advice}"
 
     def _advice(self) -> list[str]:
         if (chosen := self.recommended) is None:
@@ -128,6 +142,17 @@ class Outcome:
             return ""
         return f"These pilots also differ in {', '.join(paths)}, which may account for the result."
 
+    def _unequal_tokens(self) -> str:
+        """Equal steps are unequal work if the batch is varied. Equal hours need no such note."""
+        scored = list(filter(is_scored, self.views.values()))
+        tokens = [view.status.tokens for view in scored if view.record.budget.unit == "steps"]
+        if len(set(tokens)) < 2:
+            return ""
+        return (
+            f"In the same steps these pilots saw {min(tokens):,} to {max(tokens):,} tokens. To "
+            "compare them at equal cost, give a sweep --tokens or --budget-hours."
+        )
+
     def _edges(self, winner: Pilot) -> list[str]:
         notes = []
         for path, value in winner.varied.items():
@@ -151,6 +176,7 @@ class Sweep:
 
     def run(self, report: Path) -> Outcome:
         """The winner runs once more with another seed, which shows the noise of the comparison."""
+        check_alike(self._with_repeats(), self._views)
         check_request(self._with_repeats(), self._views)
         is_complete, stopped_by = False, None
         try:
@@ -183,6 +209,8 @@ class Sweep:
         if view and (view.status.divergences > MOST_RETRIES or view.final_validation):
             return True
         check_alike(self._with_repeats(), self._views)
+        if view is None:
+            check_nothing_left_out(self._with_repeats(), self._views)
         limit = self._limit_for(pilot)
         log.info("Pilot %s.", name)
         try:
@@ -204,6 +232,11 @@ class Sweep:
     def _limit_for(self, pilot: Pilot) -> float | None:
         """A pilot's own limit is whatever the others have left. Too little for it is refused."""
         if self._max_dollars is None:
+            if any(map(self._trainer.has_limit, self._views)):
+                raise UsageError(
+                    "This sweep has run under a spending limit. Give --max-dollars again, as the "
+                    "most that all its pilots together may cost."
+                )
             return None
         costs = {name: view.dollars or 0 for name, view in self._views.items()}
         spent = sum(costs.values())

@@ -2,13 +2,16 @@
 
 import math
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from clanker.data.options import PrepOptions
 from clanker.options import to_arguments
 from clanker.planning.estimate import Plan
 from clanker.recipe.options import DEFAULT_HOURS, RecipeOptions
 
+_DEFAULT_SOURCE_BILLIONS = 10
+_LARGE_SOURCE = "hf:HuggingFaceFW/fineweb-edu:sample-350BT"
 _BUDGET_FLAGS = {"hours": "--budget-hours", "tokens": "--tokens", "steps": "--steps"}
 
 
@@ -19,7 +22,7 @@ class Launcher:
     session_hours: float
     modal_gpu: str | None  # None on a rented box
     own_price: float | None
-    data_flags: tuple[str, ...]
+    data: PrepOptions
     data_dir: Path | None  # prepared already, for a model that has no tokenizer of its own
 
     def command(self, plan: Plan, recipe: RecipeOptions) -> str:
@@ -39,7 +42,11 @@ class Launcher:
             program = ["torchrun", "--nproc-per-node", str(count)] if count > 1 else ["python"]
             folders = ["--data-dir", str(data_dir), "--ckpt-dir", f"checkpoints/{run}"]
             return shlex.join([*program, "train.py", *folders, *flags])
-        flags = [*([] if recipe.size else ["--run", run]), *flags, *self.data_flags]
+        flags = [
+            *([] if recipe.size else ["--run", run]),
+            *flags,
+            *spaced_arguments(self._data_for(plan)),
+        ]
         is_chain = plan.sessions(self.session_hours) > 1
         if self.modal_gpu is None:
             return shlex.join(
@@ -49,6 +56,14 @@ class Launcher:
         if is_chain:
             return f"modal deploy modal_app.py && modal run modal_app.py chain {rest}"
         return f"modal run --detach modal_app.py {rest}"
+
+    def _data_for(self, plan: Plan) -> PrepOptions:
+        data = self.data
+        if plan.tokens_to_prepare < plan.train_tokens:
+            data = replace(data, scale=plan.tokens_to_prepare / 1e9)
+        if data.source is None and (data.scale or 0) > _DEFAULT_SOURCE_BILLIONS:
+            data = replace(data, source=(_LARGE_SOURCE,))
+        return data
 
 
 def spaced_arguments(options: object) -> list[str]:

@@ -18,6 +18,7 @@ MOST_PASSES = 4  # after which a next-token loss gains little (Muennighoff et al
 SESSION_OVERHEAD_HOURS = 0.15  # start-up, compilation, validations, the last save and upload
 SHORTEST_STEP_SECONDS = 0.02  # assumed: a GPU waits this long for its kernels to be launched
 _OVERFITTING_MARGIN = 1.1  # so that a budget which was rounded up does not count as too long
+_DATA_MARGIN = 2  # for a run that is faster than its estimate, or whose budget is raised
 _WEB_SPAN = 2500  # an assumed token-weighted mean length of web documents, within 8k rows
 
 
@@ -44,6 +45,7 @@ class Plan:
     train_tokens: int
     measured: MeasuredSpeed | None = None
     parent: str | None = None
+    is_prepared: bool = True  # whether the `train_tokens` are on disk already
 
     @property
     def parameters(self) -> int:
@@ -117,6 +119,12 @@ class Plan:
     def hours(self) -> float:
         pairs = zip(self.recipe.stages, self.stage_tokens, strict=True)
         return sum(tokens / self.tokens_per_second(stage) for stage, tokens in pairs) / 3600
+
+    @property
+    def tokens_to_prepare(self) -> int:
+        """Preparing text that the run will never read costs time and disk."""
+        enough = round(float(f"{_DATA_MARGIN * self.tokens:.2g}"))
+        return self.train_tokens if self.is_prepared else min(self.train_tokens, enough)
 
     @property
     def passes(self) -> float:

@@ -76,7 +76,7 @@ def as_table(plan: Plan, hours: float) -> Table:
         "tokens": round(plan.tokens),
         "tokens_per_parameter": round(plan.tokens / plan.parameters, 2),
         "passes": round(plan.passes, 3),
-        "data_bytes": plan.train_tokens * (2 if plan.vocab_size <= 2**16 else 4),
+        "data_bytes": plan.tokens_to_prepare * (2 if plan.vocab_size <= 2**16 else 4),
         "disk_bytes": 4 * plan.checkpoint_bytes + weights_bytes,
         "mirror_bytes": 4 * plan.checkpoint_bytes + weights_bytes,
         "sessions": plan.sessions(hours),
@@ -109,7 +109,7 @@ def long_form(plan: Plan, hours: float) -> str:
         "Disk": f"{format_bytes(table['disk_bytes'])} for checkpoints, "
         f"{format_bytes(table['data_bytes'])} for data",
         "Mirror": f"{format_bytes(table['mirror_bytes'])} at most",
-        "Sessions": f"{table['sessions']} of {hours:g} h, for {plan.hours:.3g} h of steps",
+        "Sessions": f"{table['sessions']} of {hours:g} h, for {_hours(plan)} h of steps",
         "Cost": f"${table['dollars']:,.2f}, at ${plan.machine.dollars_per_hour:.2f} an hour",
     }
     pairs = zip(plan.recipe.stages, plan.stage_tokens, strict=True)
@@ -135,7 +135,7 @@ def comparison(plans: list[Plan], hours: float) -> str:
         if plan.measured:
             notes.append("measured speed")
         counts = (_count(plan.parameters), _count(plan.tokens), _passes(plan))
-        spent = (f"{plan.hours:.3g}", f"${plan.dollars(hours):,.2f}")
+        spent = (_hours(plan), f"${plan.dollars(hours):,.2f}")
         is_meaningful = loss is not None and loss < math.log(plan.vocab_size)
         shown = f"{loss:.2f}" if is_meaningful else ""
         rows.append((_name(plan), *counts, *spent, shown, "; ".join(notes)))
@@ -215,6 +215,10 @@ def _stage_line(plan: Plan, stage: Stage, tokens: float) -> str:
         f"to {stage.until:>4.0%}  {stage.objective}{rates}, span {shape.span:,}{spread}, {micro}: "
         f"{_count(tokens)} tokens at {plan.tokens_per_second(stage):,.0f} a second"
     )
+
+
+def _hours(plan: Plan) -> str:
+    return f"{plan.hours:,.0f}" if plan.hours >= 100 else f"{plan.hours:.3g}"
 
 
 def _passes(plan: Plan) -> str:

@@ -31,13 +31,28 @@ class Ranking:
     def __str__(self) -> str:
         seed = "No other seed was tried, and that would add to it"
         if self.seed_noise is not None:
-            seed = f"Another seed moved the winner by {self.seed_noise:.3f}"
+            seed = f"Another seed moved the winner by {_nats(self.seed_noise)}"
         verdict = "more than twice the noise" if self.is_clear else "too small to tell from noise"
         return (
             f"{self.winner} is the best, with a validation bound of {self.val_nelbo:.3f}. It leads "
-            f"{self.runner_up} by {self.lead:.3f} ± {self.noise:.3f}, which is {verdict}. "
-            f"The choice of validation text accounts for ± {self.text_noise:.3f}. {seed}."
+            f"{self.runner_up} by {_nats(self.lead)} ± {_nats(self.noise)}, which is "
+            f"{verdict}. The choice of validation text accounts for ± {_nats(self.text_noise)}. "
+            f"{seed}."
         )
+
+
+def _nats(value: float) -> str:
+    """A difference that is small keeps a digit."""
+    return f"{value:.3f}" if value == 0 or value >= 0.001 else f"{value:.5f}"
+
+
+def why_incomparable(runs: Sequence[RunView]) -> str | None:
+    """Why their bounds cannot be set side by side, if they cannot."""
+    if len({run.record.data.fingerprint for run in runs}) > 1:
+        return "These runs' bounds do not compare, since their text or their tokenizers differ."
+    if len({run.status.objective for run in runs}) > 1:
+        return "These runs' bounds do not compare, since their objectives differ."
+    return None
 
 
 def is_scored(run: RunView) -> bool:
@@ -51,9 +66,8 @@ def rank(runs: Sequence[RunView]) -> Ranking | None:
     Of runs that differ only in their seeds, the first competes and the second measures the noise.
     """
     scored = list(filter(is_scored, runs))
-    kinds = {(run.record.data.fingerprint, run.status.objective) for run in scored}
     rivals = [run for run in scored if _twins(run, scored)[0] is run]
-    if len(rivals) < 2 or len(kinds) > 1:
+    if len(rivals) < 2 or why_incomparable(scored):
         return None
     winner, runner_up, *_ = sorted(rivals, key=_score)
     repeats = _twins(winner, scored)[1:]

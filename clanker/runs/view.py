@@ -43,11 +43,16 @@ class RunView:
         return f"{state}, after diverging" if self.status.divergences else state
 
     @property
+    def is_priced(self) -> bool:
+        """Whether `dollars` covers every session."""
+        sessions = of_kind(self.events, "session")
+        return self.dollars is not None and all(each["dollars_per_hour"] for each in sessions)
+
+    @property
     def cost(self) -> str:
         if self.dollars is None:
             return "no price"
-        is_whole = all(each["dollars_per_hour"] for each in of_kind(self.events, "session"))
-        return f"${self.dollars:,.2f}" + ("" if is_whole else ", and sessions with no price")
+        return f"${self.dollars:,.2f}" + ("" if self.is_priced else ", and sessions with no price")
 
     @property
     def settings(self) -> Table:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from clanker.log import format_duration, printable
 from clanker.recipe.budget import in_words
-from clanker.runs.ranking import rank
+from clanker.runs.ranking import is_scored, rank, why_incomparable
 from clanker.runs.view import RunView, differing_settings
 from clanker.storage.costs import sessions_in
 from clanker.storage.metrics import Event, of_kind
@@ -91,7 +91,8 @@ def _summary(runs: Sequence[RunView]) -> str:
 
 
 def _comparison(runs: Sequence[RunView]) -> str:
-    parts = [f"<p>{_text(ranking)}</p>"] if (ranking := rank(runs)) else []
+    verdict = rank(runs) or why_incomparable(list(filter(is_scored, runs)))
+    parts = [f"<p>{_text(verdict)}</p>"] if verdict else []
     if differences := differing_settings(runs):
         header = ["Setting", *(_text(run.status.name) for run in runs)]
         rows = [

@@ -48,6 +48,22 @@ def test_the_json_gives_the_cost_of_a_command_that_is_cut():
     assert f"or ${cut['command_dollars']:.2f}" in said
 
 
+def test_the_command_prepares_no_more_than_twice_what_the_budget_reads():
+    box = ["--gpu", "RTX4090", "--size", "base", "--scale", 300]
+    for dollars, source in ((2, False), (20, True)):
+        found = plan(*box, "--dollars", dollars)
+        tokens = 1e9 * float(found["command"].partition("--scale ")[2].split()[0])
+        assert tokens == pytest.approx(2 * found["tokens"], 0.05)
+        assert found["data_bytes"] == pytest.approx(2 * tokens)
+        assert ("350BT" in found["command"]) is source
+    assert "--scale" not in plan("--size", "base", "--dollars", 60, "--gpu", "RTX4090")["command"]
+
+
+def test_a_model_that_does_not_fit_gets_no_command():
+    found = plan("--size", "large", "--gpu", "RTX4090")
+    assert (found["fits"], found["command"], found["command_dollars"]) == (False, None, None)
+
+
 def test_a_budget_that_cannot_work_is_refused():
     clanker("plan", "--dollars", 0.1).refused("does not pay for starting")
     clanker("plan", "--dollars", 5, "--steps", 9).refused("Give only one")

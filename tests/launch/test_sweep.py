@@ -5,20 +5,23 @@ from dataclasses import replace
 
 import pytest
 
+from clanker.data.options import PrepOptions
 from clanker.errors import ClankerError, UsageError
+from clanker.launch.data import new_options
 from clanker.launch.options import LaunchOptions
 from clanker.launch.pilots import SweepOptions, plan_pilots
 from clanker.launch.sweep import Sweep
 from clanker.recipe.resolve import new_recipe
 from clanker.runs.view import RunView
 from clanker.storage.run import RunFolder
+from clanker.watching.report import render
 from tests.support.commands import SHAPE, Command, clanker
 from tests.support.faults import descendants
 from tests.support.runs import status, steps_on_disk
 
 
-def pilots_of(*scales, assignments=()):
-    return plan_pilots(LaunchOptions(), SweepOptions(scales, assignments))
+def pilots_of(*scales, assignments=(), **prep):
+    return plan_pilots(LaunchOptions(prep=PrepOptions(**prep)), SweepOptions(scales, assignments))
 
 
 class Scripted:
@@ -31,6 +34,9 @@ class Scripted:
     def view(self, name):
         return self.views.get(name)
 
+    def has_limit(self, name):
+        return any(self.limits)
+
     def can_afford(self, options, max_dollars):
         return max_dollars >= 1
 
@@ -39,12 +45,17 @@ class Scripted:
         bound = self.bounds[recipe.optimizer.lr_scale or 1]
         score = (bound or 0.1) + self.seed_shift * recipe.seed
         event = {"event": "validation", "step": 20, "val_nelbo": score, "val_groups": [score] * 4}
+        event["time"] = self.template.events[-1]["time"]
         divergences = 0 if bound else 4
         state = replace(
             self.template.status, name=options.run, divergences=divergences, budget="200 steps"
         )
-        record = replace(self.template.record, budget=options.train.budget.chosen())
-        self.views[options.run] = RunView(state, [event], recipe, 1.0, record)
+        state = replace(state, tokens=200 * recipe.batch)
+        data = replace(self.template.record.data, options=new_options(recipe, options.prep))
+        record = replace(self.template.record, budget=options.train.budget.chosen(), data=data)
+        session = {"event": "session", "step": 0, "ranks": 1, "dollars_per_hour": 1}
+        events = [self.template.events[0] | session, event]
+        self.views[options.run] = RunView(state, events, recipe, 1.0, record)
         self.limits.append(max_dollars)
         if divergences:
             raise ClankerError("It diverged.")
@@ -107,6 +118,7 @@ def test_a_sweep_that_the_cap_cuts_short_says_so_and_pays_for_no_refusal(corpus,
     sweep = ["sweep", *flags, "--lr-scale", "0.5,1", "--dollars-per-hour", 360, "--max-dollars", 3]
     first, again = (clanker(*sweep, cwd=tmp_path) for _ in range(2))
     assert first.code == again.code == 2 and "of $3.00" in first.err and "Pilot" not in again.err
+    clanker(*sweep[:-2], cwd=tmp_path).refused("Give --max-dollars again")
     assert first.out == again.out and "same command" not in first.out + first.err
 
 
@@ -130,16 +142,57 @@ def test_a_finished_pilot_with_other_options_is_not_counted(twin, tmp_path):
         changed.run(tmp_path / "report.html")
 
 
-def test_an_option_that_only_the_earlier_pilots_had_stops_the_sweep_at_one_new_pilot(
-    twin, tmp_path
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"assignments": ("batch=3",)}, "the setting batch, which is 3"),
+        ({"assignments": ("optimizer.weight_decay=0.3",)}, "optimizer.weight_decay, which is 0.3"),
+        ({"vocab_size": 320}, "--vocab-size, which is 320"),
+        ({"source": ("hf:them/text",)}, "--source, which is hf:them/text"),
+        ({"text_field": ("body",)}, "--text-field, which is body"),
+        ({"scale": 0.5}, "--scale, which is 0.5"),
+    ],
+)
+def test_no_pilot_begins_without_an_option_that_the_earlier_ones_had(
+    twin, tmp_path, options, words
 ):
+    trainer, report = Scripted(twin, {1: 3.1, 2: 3.0, 4: 2.9}), tmp_path / "report.html"
+    Sweep(pilots_of("1,2", **options), trainer, None).run(report)
+    assert Sweep(pilots_of("1,2"), trainer, None).run(report).is_complete
+    assert words in str(Sweep(pilots_of("1,2,4"), trainer, None).run(report).stopped_by)
+    assert len(trainer.limits) == 3
+    assert Sweep(pilots_of("1,2,4", **options), trainer, None).run(report).is_complete
+
+
+def test_pilots_that_differ_among_themselves_are_named_whatever_the_command_gives(twin, tmp_path):
     trainer, report = Scripted(twin, {1: 3.1, 2: 3.0, 4: 2.9, 8: 2.8}), tmp_path / "report.html"
     Sweep(pilots_of("1,2", assignments=("batch=3",)), trainer, None).run(report)
+    Sweep(pilots_of("4,8", assignments=("batch=5",)), trainer, None).run(report)
+    for assignments in ((), ("batch=3",), ("batch=5",)):
+        with pytest.raises(UsageError, match=r"scale-1 and \S+scale-4 differ in batch.* Delete"):
+            Sweep(pilots_of("1,2,4", assignments=assignments), trainer, None).run(report)
+
+
+def test_a_forgotten_cap_is_asked_for_only_if_there_is_more_to_train(twin, tmp_path):
+    trainer, report = Scripted(twin, {1: 3.1, 2: 3.0}), tmp_path / "report.html"
+    capped = Sweep(pilots_of("1,2"), trainer, 2.5).run(report)
+    assert "the winner has yet to run with another seed" in str(capped)
+    outcome = Sweep(pilots_of("1,2"), trainer, None).run(report)
+    assert "Give --max-dollars again" in str(outcome.stopped_by) and len(trainer.limits) == 2
+    assert "same command" not in str(outcome)
+    Sweep(pilots_of("1,2"), trainer, 5).run(report)
     assert Sweep(pilots_of("1,2"), trainer, None).run(report).is_complete
-    for _ in range(2):
-        with pytest.raises(UsageError, match=r"scale-1 and \S+scale-4 differ in batch"):
-            Sweep(pilots_of("1,2,4,8"), trainer, None).run(report)
-        assert len(trainer.limits) == 4
+
+
+def test_the_verdict_owns_up_to_unequal_tokens_unpriced_pilots_and_a_small_lead(twin, tmp_path):
+    trainer, report = Scripted(twin, {1: 3.0, 2: 3.00014}), tmp_path / "report.html"
+    said = str(Sweep(pilots_of(assignments=("batch=2,4",)), trainer, None).run(report))
+    assert "saw 400 to 800 tokens" in said and "no price" not in said
+    said = str(Sweep(pilots_of("1,2"), trainer, None).run(report))
+    assert "by 0.00014" in said and "these pilots saw" not in said
+    name = pilots_of("1,2")[0].name
+    trainer.views[name] = replace(trainer.views[name], dollars=None)
+    assert "$2.00, not counting" in str(Sweep(pilots_of("1,2"), trainer, None).run(report))
 
 
 def test_fields_that_follow_from_a_varied_one_are_named_and_allowed(twin, tmp_path):
@@ -167,6 +220,8 @@ def test_a_pilot_on_other_data_is_never_ranked(twin, tmp_path):
     trainer.template = replace(trainer.template, record=other)
     with pytest.raises(UsageError, match="differ in their data"):
         Sweep(pilots_of("1,2,4"), trainer, None).run(report)
+    page = render(list(trainer.views.values()))
+    assert "their text or their tokenizers differ" in page and "is the best" not in page
 
 
 @pytest.mark.slow
@@ -184,6 +239,9 @@ def test_a_changed_budget_data_or_parent_is_refused_before_anything_is_spent(cor
         (["--source", text, "--source", corpus], "--source is"),
     ]:
         clanker(*sweep, "--lr-scale", 2, *flags, cwd=tmp_path).refused(words, "--run")
+    more = [*shape, "--lr-scale", 2, "--steps", 4]
+    clanker(*more, "--source", text, cwd=tmp_path).refused("leaves out --vocab-size")
+    clanker(*more, "--vocab-size", 300, cwd=tmp_path).refused("leaves out --source")
     clanker(*shape, cwd=tmp_path).refused("budget is 200 steps", "has 4 steps")
     assert clanker(*sweep, "--source", corpus, cwd=tmp_path).ok().out == first.out  # it only moved
     text.write_text(text.read_text() + '{"text": "One more."}\n')
