@@ -56,6 +56,7 @@ def test_the_command_prepares_no_more_than_twice_what_the_budget_reads():
         assert tokens == pytest.approx(2 * found["tokens"], 0.05)
         assert found["data_bytes"] == pytest.approx(2 * tokens)
         assert ("350BT" in found["command"]) is source
+    assert "--scale 0.1 " in plan("--size", "base", "--tokens", 100)["command"]
     assert "--scale" not in plan("--size", "base", "--dollars", 60, "--gpu", "RTX4090")["command"]
 
 
