@@ -86,6 +86,7 @@ def test_a_dead_holders_lease_is_taken_over_and_it_cannot_come_back():
     assert not first.try_take()
 
 
+@pytest.mark.slow
 def test_a_trainer_that_cannot_renew_its_lease_stops_before_it_lapses(services, corpus):
     arguments = (*QUICK, f"--source={corpus}", "--vocab-size=300", "--steps=1000000")
     services = replace(services, lease_seconds=6)
@@ -202,6 +203,7 @@ def test_egress_past_the_free_tebibyte_is_part_of_the_cost(services):
     assert ledger.account().spent == pytest.approx(5 + 100 * 0.04)
 
 
+@pytest.mark.slow
 def test_a_session_whose_uploads_would_pass_the_limit_saves_and_stops(
     services, corpus, hub, monkeypatch
 ):

@@ -29,6 +29,7 @@ def login(modal, hub):
     return log_in
 
 
+@pytest.mark.slow
 def test_a_chain_is_refused_while_the_deployment_has_other_code(modal, flags, tmp_path):
     older = tmp_path / "older"
     for folder in ("clanker", "model"):

@@ -19,6 +19,7 @@ def until(modal, client, condition):
     assert condition(), modal.finish(client).err
 
 
+@pytest.mark.slow
 def test_a_short_outage_changes_nothing(modal, flags, trainer):
     modal.extra_env["CLANKER_LEASE_SECONDS"] = "24"
     trainer.does("pass")
@@ -132,6 +133,7 @@ def test_a_run_that_has_diverged_for_good_gets_no_second_gpu_and_ends_its_chain(
     assert modal.chain("mine")["ended"] == "the run has diverged for good"
 
 
+@pytest.mark.slow
 def test_ctrl_c_says_what_goes_on_and_stop_ends_a_deaf_trainer_by_force(modal, flags, trainer):
     trainer.does("import signal; signal.signal(signal.SIGTERM, signal.SIG_IGN)")
     client = modal.start(*flags, verb=DETACHED)

@@ -12,6 +12,7 @@ REPO = "you/name"
 
 
 @pytest.mark.parametrize("store", ["repo", pytest.param("bucket", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_finished_weights_outlive_a_budget_raised_elsewhere(train, run, hub, tmp_path, store):
     train, env = [*train, "--hf-repo", REPO, "--hf-store", store], hub.env()
     clanker(*train, env=env).ok()

@@ -51,6 +51,7 @@ def test_a_run_goes_on_from_the_mirror_on_an_empty_disk(mirrored, hub, run, data
     assert hub.steps(REPO) == [10, 20, 24]
 
 
+@pytest.mark.slow
 def test_an_empty_box_needs_only_the_mirrors_name(hub, corpus, twin, tmp_path):
     first, second, third = (tmp_path / name for name in "abc")
     for box in (first, second, third):
@@ -87,6 +88,7 @@ def test_a_token_that_cannot_write_is_caught_before_training(mirrored, hub, run)
 
 
 @pytest.mark.parametrize("fault", ["hang", 429, 503, 403])
+@pytest.mark.slow
 def test_steps_go_on_while_the_hub_fails(mirrored, hub, run, twin, fault, store):
     hub.fault = lambda route, path: fault if last_step(run) else None
     result = mirrored("--ckpt-every", 2, "--mirror-minutes", 0, env=hub.env(timeout=1.5)).wait()
@@ -205,6 +207,7 @@ def test_nothing_that_we_did_not_write_is_deleted(mirrored, hub):
     assert repo.read("model.safetensors")
 
 
+@pytest.mark.slow
 def test_a_fork_stops_and_either_side_can_be_chosen(mirrored, hub, run, tmp_path):
     other = ["--ckpt-dir", tmp_path / "other"]
     mirrored("--stop-at-step", 2).wait().ok()

@@ -56,6 +56,7 @@ def prep(hub, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_a_dataset_preps_to_the_same_fingerprint_through_errors_a_kill_and_a_new_commit(
     prep, hub, dataset, tmp_path
 ):
