@@ -111,8 +111,7 @@ def command(
     else:
         named = asked if asked.init_from else replace(asked, size=plan.recipe.size)
         line = launcher.command(worthwhile(plan), named)
-        runnable = (plan, hours, line) if plan.fits else (None, hours, None)
-        table = render.as_table(plan, hours) | render.command_table(*runnable)
+        table = render.as_table(plan, hours) | render.command_table(plan, hours, line)
         text = render.long_form(plan, hours)
         ending = f"{render.describe_cut(plan, hours)}To run it:\n  {line}"
         if not plan.fits:

@@ -229,10 +229,15 @@ class Sweep:
             self._views[name] = view
         return view
 
+    @cached_property
+    def _had_limit(self) -> bool:
+        """Asked once, since on Modal it reads every pilot's ledger."""
+        return any(map(self._trainer.has_limit, self._views))
+
     def _limit_for(self, pilot: Pilot) -> float | None:
         """A pilot's own limit is whatever the others have left. Too little for it is refused."""
         if self._max_dollars is None:
-            if any(map(self._trainer.has_limit, self._views)):
+            if self._had_limit:
                 raise UsageError(
                     "This sweep has run under a spending limit. Give --max-dollars again, as the "
                     "most that all its pilots together may cost."

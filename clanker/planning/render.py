@@ -89,7 +89,9 @@ def as_table(plan: Plan, hours: float) -> Table:
 
 def command_table(plan: Plan | None, hours: float, line: str | None) -> Table:
     """The command, and what it costs: less than the plan, where its budget is cut."""
-    return {"command": line, "command_dollars": plan and round(worthwhile(plan).dollars(hours), 2)}
+    if plan is None or not plan.fits:
+        return {"command": None, "command_dollars": None}
+    return {"command": line, "command_dollars": round(worthwhile(plan).dollars(hours), 2)}
 
 
 def long_form(plan: Plan, hours: float) -> str:

@@ -11,6 +11,7 @@ from clanker.launch.data import new_options
 from clanker.launch.options import LaunchOptions
 from clanker.launch.pilots import SweepOptions, plan_pilots
 from clanker.launch.sweep import Sweep
+from clanker.recipe.options import RecipeOptions
 from clanker.recipe.resolve import new_recipe
 from clanker.runs.view import RunView
 from clanker.storage.run import RunFolder
@@ -210,6 +211,20 @@ def test_a_varied_field_is_never_called_another_difference(twin, tmp_path, varie
     sweep = Sweep(pilots_of(assignments=(varied,)), Scripted(twin, {1: 3.0}), None)
     outcome = sweep.run(tmp_path / "report.html")
     assert outcome.is_complete and not outcome.other_differences
+
+
+def test_a_pilot_that_turns_out_different_stops_the_sweep_before_the_next(twin, tmp_path):
+    trainer, report = Scripted(twin, {1: 3.1, 2: 3.0, 4: 2.9, 8: 2.8}), tmp_path / "report.html"
+    Sweep(pilots_of("1,2"), trainer, None).run(report)
+    on_five = new_recipe(RecipeOptions(), ranks=5)
+    for name, view in trainer.views.items():  # as if they had trained on five GPUs
+        events = [view.events[0] | {"ranks": 5}, *view.events[1:]]
+        recipe = replace(view.recipe, batch=on_five.batch, stages=on_five.stages)
+        trainer.views[name] = replace(view, events=events, recipe=recipe)
+    for _ in range(2):
+        with pytest.raises(UsageError, match=r"scale-1 and \S+scale-4 differ in batch"):
+            Sweep(pilots_of("1,2,4,8"), trainer, None).run(report)
+        assert len(trainer.limits) == 4
 
 
 def test_a_pilot_on_other_data_is_never_ranked(twin, tmp_path):

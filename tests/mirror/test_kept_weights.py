@@ -11,7 +11,7 @@ from tests.support.runs import status
 REPO = "you/name"
 
 
-@pytest.mark.parametrize("store", ["repo", pytest.param("bucket", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("store", ["repo", "bucket"])
 @pytest.mark.slow
 def test_finished_weights_outlive_a_budget_raised_elsewhere(train, run, hub, tmp_path, store):
     train, env = [*train, "--hf-repo", REPO, "--hf-store", store], hub.env()
