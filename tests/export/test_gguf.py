@@ -3,6 +3,7 @@ import re
 import shutil
 import subprocess
 
+import numpy as np
 import pytest
 
 import clanker as api
@@ -65,7 +66,7 @@ def test_llama_cpp_has_our_token_ids_and_our_greedy_output(model, tmp_path):
         ("convert", "llama", {"rope_parameters": LLAMA_3}),
     ],
 )
-def test_llama_cpp_writes_a_block_models_causal_text(recipe, kind, settings, data, run, tmp_path):
+def test_llama_cpp_has_a_block_models_causal_logits(recipe, kind, settings, data, run, tmp_path):
     make_parent(tmp_path / "parent", data, kind, **settings)
     flags = ["--recipe", recipe, "--size", "tiny", "--batch", 2, "--steps", 2, "--val-every", 0]
     clanker(
@@ -73,27 +74,13 @@ def test_llama_cpp_writes_a_block_models_causal_text(recipe, kind, settings, dat
     ).ok()
     clanker("export", run, "--format", "gguf", "--out", file := tmp_path / "m.gguf").ok()
     prompt = "The cat sees the old ship at night. My sister paints two horses"
-    (expected,) = api.load(run).generate([prompt], max_new_tokens=6, temperature=0)
-    options = [
-        "-n",
-        "6",
-        "--temp",
-        "0",
-        "-no-cnv",
-        "--no-display-prompt",
-        "-ctk",
-        "f32",
-        "-ctv",
-        "f32",
-        "-fa",
-        "off",
-        "-t",
-        "1",
-    ]
-    printed = subprocess.check_output(
-        ["llama-completion", "-m", file, "-p", prompt, *options], stdin=subprocess.DEVNULL
-    )
-    assert expected.strip() and printed.decode(errors="replace").strip() == expected.strip()
+    # The logits go to a file. Text that llama.cpp prints may be cut short when the program exits.
+    saving = ["--save-logits", "--logits-output-dir", tmp_path]
+    in_float32 = ["-ctk", "f32", "-ctv", "f32", "-fa", "off"]
+    llama("llama-debug", "-m", file, "-p", prompt, *saving, *in_float32)
+    theirs = np.fromfile(tmp_path / "llamacpp-m.bin", np.float32)
+    ours = api.load(run, device="cpu").logits(load(run).tokenizer.encode(prompt))[-1].numpy()
+    np.testing.assert_allclose(theirs[:-1], ours[:-1], atol=1e-4)  # we rule out the last, the mask
 
 
 @pytest.mark.parametrize(
