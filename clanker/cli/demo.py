@@ -30,7 +30,7 @@ def command(options: DemoOptions) -> int:
     for arguments in (
         ["prep", f"--out-dir={data}", "--source=builtin:python", "--vocab-size=4096"],
         [*train, *recipe, f"--hours={(seconds / 2 + 10) / 3600:.4g}"],
-        [*train, f"--hours={(seconds + 60) / 3600:.4g}", "--val-every=50"],
+        [*train, "--val-every=50"],
         ["eval", "--max-tokens=65536", "--device=cpu", "--", run],
         ["sample", "--prompt=def parse(self, text):\n", "--max-new-tokens=64", "--", run],
         ["report", f"--out={out}/report.html", "--", run],
