@@ -4,7 +4,7 @@ import signal
 import pytest
 
 from clanker.recipe.files import read_recipe
-from tests.support.commands import Command, clanker, twin_flags
+from tests.support.commands import WAIT_FOR_SAVES, Command, clanker, twin_flags
 from tests.support.runs import assert_close_weights, documents, last_step, status, write_jsonl
 
 AN_A100 = (
@@ -95,10 +95,11 @@ def test_smoke_measures_and_leaves_the_run_untouched(flags, hub, tmp_path):
 @pytest.mark.slow
 def test_a_chain_restarts_after_crashes_until_the_budget_is_spent(flags, run, twin, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
-        "import os, sys, time\nsteps = []\n"
+        "import os, sys\nsteps = []\n"
         "def audit(event, args):\n"
         "    if event == 'open' and str(args[0]).endswith('metrics.jsonl') and args[1] == 'a':\n"
-        "        steps.append(time.sleep(0.1))\n"
+        f"        if not steps: exec({WAIT_FOR_SAVES!r}, {{}})\n"
+        "        steps.append(event)\n"
         "        if len(steps) > 10: os.kill(os.getpid(), 9)\n"
         "sys.addaudithook(audit)\n"
     )

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from tests.support.commands import STEP, Command, before_call, clanker, twin_flags
+from tests.support.commands import STEP, WAIT_FOR_SAVES, Command, before_call, clanker, twin_flags
 from tests.support.hub import READ_TOKEN, TOKEN
 from tests.support.runs import last_step, logged, status, steps_on_disk
 
@@ -122,7 +122,7 @@ def test_a_history_that_is_squashed_while_it_is_read_loses_nothing(mirrored, hub
 
 
 def test_a_failing_session_still_mirrors_its_last_good_checkpoint(train, hub):
-    hook = before_call(STEP, "time.sleep(0.1)\nif calls > 6: args[1].weights[0] = float('nan')")
+    hook = WAIT_FOR_SAVES + before_call(STEP, "if calls > 6: args[1].weights[0] = float('nan')")
     result = clanker(*train, "--hf-repo", REPO, "--ckpt-every", 3, hook=hook, env=hub.env())
     assert (result.code, max(hub.steps(REPO))) == (1, 6)
 

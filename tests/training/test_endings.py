@@ -14,6 +14,7 @@ from tests.support.commands import (
     KILL,
     ROOT,
     STEP,
+    WAIT_FOR_SAVES,
     WRITE,
     Command,
     before_call,
@@ -171,8 +172,8 @@ def test_an_interrupted_validation_is_made_up_for(train, run, when):
         "def wait_for_save(step):\n"
         f"    while not Path('{run}/step-%08d/manifest.json' % step).exists(): time.sleep(0.01)\n"
     )
-    idle = before_call("clanker.training.session:Session._step", "args[0].leader.saver.wait()")
-    assert clanker(*train, "--val-every", 14, hook=wait + idle + INTERRUPTIONS[when]).code != 0
+    hook = wait + WAIT_FOR_SAVES + INTERRUPTIONS[when]
+    assert clanker(*train, "--val-every", 14, hook=hook).code != 0
     clanker(*train, "--val-every", 14).ok()
     scores = validations(run)
     assert [step for step, _ in scores] == [14, 20]

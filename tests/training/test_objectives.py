@@ -9,7 +9,16 @@ import pytest
 import torch
 
 import clanker as api
-from tests.support.commands import KILL, QUICK, SHAPE, STEP, before_call, clanker, start_ranks
+from tests.support.commands import (
+    KILL,
+    QUICK,
+    SHAPE,
+    STEP,
+    WAIT_FOR_SAVES,
+    before_call,
+    clanker,
+    start_ranks,
+)
 from tests.support.models import load, make_parent
 from tests.support.runs import HOMES, logged, status, tensors, write_jsonl
 
@@ -41,9 +50,9 @@ def test_a_killed_run_resumes_bit_for_bit_and_other_ranks_draw_the_same(
         ]
 
     clanker(*train("twin")).ok()
-    hook = before_call(STEP, f"if calls == 6: time.sleep(0.5); {KILL}")
+    hook = WAIT_FOR_SAVES + before_call(STEP, f"if calls == 6: {KILL}")
     assert clanker(*train("killed"), "--ckpt-every", 3, hook=hook).code == -signal.SIGKILL
-    assert 0 < status(tmp_path / "killed").step < 6
+    assert status(tmp_path / "killed").step == 3
     shutil.copytree(tmp_path / "killed", tmp_path / "ranks")
     clanker(*train("killed")).ok()
     assert status(tmp_path / "killed").weights_sha256 == status(tmp_path / "twin").weights_sha256

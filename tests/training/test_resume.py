@@ -8,7 +8,7 @@ import torch
 
 from clanker.recipe.files import read_recipe
 from clanker.storage.run import RunFolder
-from tests.support.commands import KILL, STEP, Command, before_call, clanker
+from tests.support.commands import KILL, STEP, WAIT_FOR_SAVES, Command, before_call, clanker
 from tests.support.runs import (
     assert_close_weights,
     documents,
@@ -46,7 +46,7 @@ def test_one_command_starts_continues_then_says_finished(train, run):
 
 
 def test_steps_past_a_kill_are_read_back_once(train, run, twin):
-    hook = before_call(STEP, f"if calls == 15: time.sleep(0.5); {KILL}")
+    hook = WAIT_FOR_SAVES + before_call(STEP, f"if calls == 15: {KILL}")
     assert clanker(*train, "--ckpt-every", 10, hook=hook).code == -signal.SIGKILL
     assert (status(run).state, status(run).step, status(run).last_step) == ("paused", 10, 14)
     with (run / "metrics.jsonl").open("a") as file:
@@ -73,7 +73,9 @@ def test_a_failing_validation_loses_nothing(train, run, twin):
 
 
 def test_the_save_comes_before_the_validation(train, run):
-    hook = before_call("clanker.training.validation:token_losses", f"time.sleep(1); {KILL}")
+    hook = before_call(
+        "clanker.training.session:Session._validate", f"args[0].leader.saver.wait(); {KILL}"
+    )
     clanker(*train, "--val-every", 7, hook=hook)
     assert status(run).step == 7
 
