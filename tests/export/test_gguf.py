@@ -79,7 +79,8 @@ def test_llama_cpp_has_a_block_models_causal_logits(recipe, kind, settings, data
     in_float32 = ["-ctk", "f32", "-ctv", "f32", "-fa", "off"]
     llama("llama-debug", "-m", file, "-p", prompt, *saving, *in_float32)
     theirs = np.fromfile(tmp_path / "llamacpp-m.bin", np.float32)
-    ours = api.load(run, device="cpu").logits(load(run).tokenizer.encode(prompt))[-1].numpy()
+    loaded = load(run)
+    ours = loaded.logits(loaded.tokenizer.encode(prompt))[-1].numpy()
     np.testing.assert_allclose(theirs[:-1], ours[:-1], atol=1e-4)  # we rule out the last, the mask
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from clanker.runs.health import has_diverged, observe
 from clanker.storage.run import RunFolder
-from tests.support.commands import KILL, STEP, before_call, clanker, start_ranks
+from tests.support.commands import KILL, STEP, WAIT_FOR_SAVES, before_call, clanker, start_ranks
 from tests.support.runs import logged, status, steps_on_disk
 
 REPO = "you/name"
@@ -21,11 +21,11 @@ def wreck(condition):
     """A hook whose update wrecks the weights, if `condition` holds of `row` and `step`."""
     return (
         "import clanker.training.engine as engine\nupdate, now = engine.Engine.step, {}\n"
+        + WAIT_FOR_SAVES
         + before_call(
             f"{SESSION}._step",
             "now.update(row=args[0].counters.rows, step=args[0].counters.step + 1)\n"
-            "now.update(rollbacks=args[0]._rollbacks)\n"
-            "if args[0].leader: args[0].leader.saver.wait()",
+            "now.update(rollbacks=args[0]._rollbacks)",
         )
         + "def wrecking(self, *arguments):\n"
         "    outcome = update(self, *arguments)\n"
