@@ -6,6 +6,7 @@ import pytest
 
 from clanker.manifest import sha256_of_table
 from clanker.storage.run import RunFolder
+from tests.formats import releases
 from tests.support.commands import ROOT, STEP, WRITE, Command, before_call, clanker
 from tests.support.runs import flip_a_byte, last_step, status, steps_on_disk
 
@@ -186,7 +187,7 @@ def test_no_loaded_copy_outlives_loading(train, run, tmp_path):
 
 
 def test_runs_and_data_of_format_1_keep_resuming(tmp_path):
-    newer = shutil.ignore_patterns("0.1.0")  # which tests/formats/test_release.py opens
+    newer = shutil.ignore_patterns(*releases.NAMES)  # which the tests beside them open
     shutil.copytree(ROOT / "tests/formats/1", tmp_path, dirs_exist_ok=True, ignore=newer)
     assert {path.suffix for path in tmp_path.rglob("*.*")} <= {
         ".json",
