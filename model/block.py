@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from .attention import Attend
 from .config import NetworkConfig
 from .kernels import Kernels
-from .projection import Projection
+from .projection import Gate, Projection
 from .rope import rotate
 
 
@@ -55,24 +55,24 @@ class Block(nn.Module):
         sin: Tensor,
         attend: Attend,
         kernels: Kernels,
-        adapted_from: int | None = None,
+        gate: Gate = False,
     ) -> Tensor:
-        """`x` is [tokens, d_model]. Tokens from `adapted_from` on go through the adapter."""
+        """`x` is [tokens, d_model]. `gate` says which tokens go through the adapter."""
         x, layer = x.to(kernels.residual or x.dtype), self.self_attn
-        x, q, k, v = kernels.fuse(_before_attention)(self, x, kernels.dtype, adapted_from)
+        x, q, k, v = kernels.fuse(_before_attention)(self, x, kernels.dtype, gate)
         q = kernels.fuse(_normalize_and_rotate)(layer.q_norm, q, cos, sin)
         k = kernels.fuse(_normalize_and_rotate)(layer.k_norm, k, cos, sin)
         attended = attend(q, k, v).flatten(1).contiguous()
-        return kernels.fuse(_after_attention)(self, x, attended, kernels.dtype, adapted_from)
+        return kernels.fuse(_after_attention)(self, x, attended, kernels.dtype, gate)
 
 
 def _before_attention(
-    block: Block, x: Tensor, dtype: torch.dtype, adapted_from: int | None
+    block: Block, x: Tensor, dtype: torch.dtype, gate: Gate
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The residual, and the queries, keys and values as [tokens, heads, head_dim]."""
     layer, normed = block.self_attn, _normalize(block.input_layernorm, x).to(dtype)
     q, k, v = (
-        projection(normed, adapted_from).unflatten(1, (-1, layer.head_dim))
+        projection(normed, gate).unflatten(1, (-1, layer.head_dim))
         for projection in (layer.q_proj, layer.k_proj, layer.v_proj)
     )
     return _PassThrough.apply(x) if x.requires_grad else x, q, k, v
@@ -84,12 +84,12 @@ def _normalize_and_rotate(norm: nn.Module, x: Tensor, cos: Tensor, sin: Tensor) 
 
 
 def _after_attention(
-    block: Block, x: Tensor, attended: Tensor, dtype: torch.dtype, adapted_from: int | None
+    block: Block, x: Tensor, attended: Tensor, dtype: torch.dtype, gate: Gate
 ) -> Tensor:
-    x = x + block.self_attn.o_proj(attended.to(dtype), adapted_from)
+    x = x + block.self_attn.o_proj(attended.to(dtype), gate)
     mlp, normed = block.mlp, _normalize(block.post_attention_layernorm, x).to(dtype)
-    gated = F.silu(mlp.gate_proj(normed, adapted_from)) * mlp.up_proj(normed, adapted_from)
-    return x + mlp.down_proj(gated, adapted_from)
+    gated = F.silu(mlp.gate_proj(normed, gate)) * mlp.up_proj(normed, gate)
+    return x + mlp.down_proj(gated, gate)
 
 
 def _normalize(norm: nn.Module, x: Tensor) -> Tensor:

@@ -83,9 +83,10 @@ class CachedPredictor:
             out = torch.cat([_attend(layer, *part) for part in parts], dim=1).transpose(0, 1)
             return out[order] if is_reordered else out
 
+        noisy = None if noisy_from is None else is_noisy.to(device)[order, None]
         attends = [partial(attend, layer) for layer in range(len(network.layers))]
         places = undo[wanted.to(device)]
-        hidden = network.hidden(tokens, positions, attends, places, self.kernels, noisy_from)
+        hidden = network.hidden(tokens, positions, attends, places, self.kernels, noisy)
         return network.logits(hidden, self.kernels).split([len(query.wanted) for query in queries])
 
     def _mask(self, query: CachedQuery) -> Tensor | None:

@@ -28,12 +28,26 @@ class Kernels:
     recompute: bool = False
     residual: torch.dtype | None = None  # between blocks. None keeps the embedding's type
     split_reductions: bool = False  # a norm's two gradients are summed by separate kernels
+    any_length: bool = False  # one compiled graph serves every count of tokens from 2 up
 
     def fuse(self, function: Function) -> Function:
         """Functions are compiled, never modules, so the weights' names stay as they are."""
         if self.compiler is None:
             return function
-        return cast(Function, _compile(function, self.compiler, self.split_reductions))
+        compiled = _compile(function, self.compiler, self.split_reductions)
+        return cast(Function, _for_any_length(compiled) if self.any_length else compiled)
+
+
+def _for_any_length(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """The first dimension of every tensor argument counts tokens."""
+
+    def call(*arguments: Any) -> Any:
+        for argument in arguments:
+            if isinstance(argument, torch.Tensor):
+                torch._dynamo.maybe_mark_dynamic(argument, 0)
+        return compiled(*arguments)
+
+    return call
 
 
 @functools.cache

@@ -20,6 +20,7 @@ from .block_attention import block_attention
 from .config import NetworkConfig
 from .head import Teacher, chunk_rows, weighted_loss
 from .kernels import Kernels
+from .projection import Projection
 from .rope import frequencies, rotations
 
 
@@ -43,11 +44,22 @@ class Network(nn.Module):
                 weight.requires_grad_(is_adapter_weight(name))
 
     @classmethod
-    def empty(cls, config: NetworkConfig, device: torch.device) -> "Network":
-        """A network whose weights are still to be loaded or initialized."""
+    def empty(
+        cls, config: NetworkConfig, device: torch.device, projections: torch.dtype = torch.float32
+    ) -> "Network":
+        """A network whose weights are still to be loaded or initialized.
+
+        `projections` is the type of the blocks' matrices. Those that train need fp32.
+        """
         with torch.device("meta"):
             network = cls(config)
-        blanks = {n: torch.empty(p.shape, device=device) for n, p in network.named_parameters()}
+        for module in network.modules():
+            if isinstance(module, Projection):
+                module.weight.data = module.weight.data.to(projections)
+        blanks = {
+            name: torch.empty(weight.shape, dtype=weight.dtype, device=device)
+            for name, weight in network.named_parameters()
+        }
         network.load_state_dict(blanks, assign=True)
         return network
 
@@ -82,16 +94,17 @@ class Network(nn.Module):
         attends: Iterable[Attend],
         wanted: Tensor,
         kernels: Kernels,
-        noisy_from: int | None = None,
+        noisy: Tensor | None = None,
     ) -> Tensor:
         """The final states of the tokens `wanted`, with each layer's attention given.
 
-        Tokens from `noisy_from` on belong to noisy blocks.
+        `noisy` marks the tokens of noisy blocks, as a bool [tokens, 1].
         """
-        x = self._embed(tokens, noisy=noisy_from is not None)
+        x = self._embed(tokens, noisy=noisy is not None)
         cos, sin = self._rotations(positions, x.dtype)
+        gate = noisy if noisy is not None and self.config.adapter_rank else False
         for block, attend in zip(self.layers, attends, strict=True):
-            x = block(x, cos, sin, attend, kernels, self._adapted(noisy_from))
+            x = block(x, cos, sin, attend, kernels, gate)
         return self._final(x, wanted)
 
     def _streams(self, batch: Batch, kernels: Kernels) -> tuple[Tensor, Tensor]:
@@ -123,6 +136,7 @@ class Network(nn.Module):
         positions = F.pad(stream.layout.positions(spans), (0, padding))
         noisy_angles = self._rotations(positions, noisy.dtype)
         attend_blocks = block_attention(stream.layout, len(clean), kernels.attention, kernels.dtype)
+        gate = self.config.adapter_rank > 0
 
         def layer(block: Block, clean: Tensor, noisy: Tensor) -> tuple[Tensor, Tensor]:
             context: list[Tensor] = []
@@ -138,7 +152,7 @@ class Network(nn.Module):
                 return F.pad(out, (0, 0, 0, 0, 0, padding))
 
             clean = block(clean, *angles, attend_clean, kernels)
-            return clean, block(noisy, *noisy_angles, attend_noisy, kernels, self._adapted(0))
+            return clean, block(noisy, *noisy_angles, attend_noisy, kernels, gate)
 
         for block in self.layers:
             clean, noisy = _call(kernels, layer, block, clean, noisy)
@@ -149,9 +163,6 @@ class Network(nn.Module):
         if noisy and self.config.adapter_rank:
             x = torch.where((tokens == self.config.mask_id)[:, None], self.adapter_mask, x)
         return x
-
-    def _adapted(self, noisy_from: int | None) -> int | None:
-        return noisy_from if self.config.adapter_rank else None
 
     def _rotations(self, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         config, device = self.config, positions.device

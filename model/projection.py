@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+Gate = bool | Tensor  # which tokens an adapter applies to: all, none, or by a bool [tokens, 1]
+
 
 class Projection(nn.Linear):
     def __init__(self, in_width: int, out_width: int, adapter_rank: int = 0) -> None:
@@ -16,14 +18,15 @@ class Projection(nn.Linear):
             self.adapter_in = nn.Parameter(torch.empty(adapter_rank, in_width))
             self.adapter_out = nn.Parameter(torch.empty(out_width, adapter_rank))
 
-    def forward(self, x: Tensor, adapted_from: int | None = None) -> Tensor:
-        """In the type of `x` [tokens, in_width]. Tokens from `adapted_from` on get the adapter."""
+    def forward(self, x: Tensor, gate: Gate = False) -> Tensor:
+        """In the type of `x`, which is [tokens, in_width]."""
         out = F.linear(x, self.weight.to(x.dtype))
-        if not self.adapter_rank or adapted_from is None:
+        if not self.adapter_rank or gate is False:
             return out
-        narrow = F.linear(x[adapted_from:], self.adapter_in.to(x.dtype))
-        change = F.linear(narrow, self.adapter_out.to(x.dtype))
-        return out + (F.pad(change, (0, 0, adapted_from, 0)) if adapted_from else change)
+        low_rank = F.linear(x, self.adapter_in.to(x.dtype))
+        if isinstance(gate, Tensor):
+            low_rank = low_rank * gate
+        return out + F.linear(low_rank, self.adapter_out.to(x.dtype))
 
 
 def narrow_frozen_weights(network: nn.Module, dtype: torch.dtype) -> None:

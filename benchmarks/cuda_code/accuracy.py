@@ -67,7 +67,7 @@ def _block(network: Network) -> Callable[[Kernels], dict[str, Tensor]]:
     attend = partial(attention_in_fp32, spans=spans)
 
     def run(kernels: Kernels) -> dict[str, Tensor]:
-        out = block(x, cos, sin, attend, kernels, 0 if config.adapter_rank else None).float()
+        out = block(x, cos, sin, attend, kernels, config.adapter_rank > 0).float()
         return {"the block's output": out.detach(), **_gradients((out * incoming).sum(), leaves)}
 
     return run
