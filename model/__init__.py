@@ -1,13 +1,16 @@
 """The mathematics: network, RoPE, attention, objectives and decoders.
 
-Torch only. Nothing here knows of files, clocks, ranks or clouds.
+Torch and NumPy only. Nothing here knows of files, clocks, ranks or clouds.
 """
 
 from .attention import Spans, dense_attention, flash_attention, span_attention
 from .batch import Batch, cut_spans
 from .config import NetworkConfig
-from .decoding import Decoder, Decoding, Sampling, decode
-from .denoiser import Denoiser, Query
+from .decode.bidirectional import diffusion_decoder
+from .decode.graphs import Graphs
+from .decode.queries import Answer, Decoder
+from .decode.runner import Runner, Task
+from .decode.sequence import Decoding, Sampling
 from .flash import has_flash_3, use_flash_3
 from .initialization import initialize, initialize_adapter
 from .kernels import Kernels
@@ -20,28 +23,28 @@ from .objectives.diffusion import Diffusion, diffusion_batch
 from .positions import stretch_positions
 from .projection import narrow_frozen_weights
 from .rope import frequencies
-from .sampler import diffusion_decoder
 
 __all__ = [
+    "Answer",
     "Batch",
     "BlockDiffusion",
     "Causal",
     "Decoder",
     "Decoding",
-    "Denoiser",
     "Diffusion",
+    "Graphs",
     "Kernels",
     "Masking",
     "Network",
     "NetworkConfig",
     "Objective",
-    "Query",
+    "Runner",
     "Sampling",
     "Scoring",
     "Spans",
+    "Task",
     "causal_batch",
     "cut_spans",
-    "decode",
     "dense_attention",
     "diffusion_batch",
     "diffusion_decoder",

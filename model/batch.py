@@ -112,14 +112,14 @@ class Batch:
         return Batch(move(self.tokens), self.spans.map(move), *scoring, noisy)
 
     def to(self, device: torch.device) -> "Batch":
-        """A copy to a GPU goes through pinned memory, so that the host does not wait for it."""
+        return self.map(lambda tensor: to_device(tensor, device))
 
-        def move(tensor: Tensor) -> Tensor:
-            if device.type == "cuda" and tensor.is_cpu:
-                tensor = tensor.pin_memory()
-            return tensor.to(device, non_blocking=True)
 
-        return self.map(move)
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy to a GPU goes through pinned memory, so that the host does not wait for it."""
+    if device.type == "cuda" and tensor.is_cpu:
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
 
 
 def cut_spans(lengths: Tensor, longest: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""The slower ways that training can fall back to, and what each costs.
+"""The slower ways that training and decoding can fall back to, and what each costs.
 
 The costs are estimates for `08b` on an A100, from counted work. docs/gpu.md gives the method.
 """
@@ -19,6 +19,11 @@ _KINDS = {
         "a kernel launch for each document, so time is lost where documents are short",
     ),
     "recompute": ("Recomputing activations", "about 30% more time for those steps"),
+    "no_graphs": (
+        "Decoding without CUDA graphs",
+        "a launch from Python for every kernel, which is most of a small model's time",
+    ),
+    "uncompiled_decoding": ("Decoding uncompiled", "about three times as many kernels in a pass"),
 }
 
 

@@ -1,32 +1,29 @@
 """Requests become sequences with masked places, which an objective's decoders fill in."""
 
 import itertools
-from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-import torch
+import numpy as np
 
 from clanker.data.tokenizer import Tokenizer
 from clanker.errors import UsageError
 from clanker.inference.options import DEFAULT_TEMPERATURE, DEFAULT_TOP_P, SamplingOptions
-from clanker.model import Decoder, Decoding, Kernels, Network, Objective, Sampling
+from clanker.model import Answer, Decoder, Decoding, Objective, Runner, Sampling, Task
 from clanker.options import given
 from clanker.seeds import derive_seed
 
-_BATCH_TOKENS = 32_768
-_BATCH_SEQUENCES = 64
 _PROMPT_TAIL = 8  # tokens that are decoded with the new ones, whose spelling may depend on them
 _HOLE = "░"
 
 
 @dataclass(frozen=True)
 class Healing:
-    """A prompt's closing spaces, which are left to the first new token: a word's brings its own."""
+    """Token healing: a prompt's trailing spaces are left to the first new token."""
 
     text: str
-    ruled_out: torch.Tensor  # the ids that do not begin with them
+    ruled_out: frozenset[int]  # the ids that do not begin with them
 
 
 @dataclass(frozen=True)
@@ -46,17 +43,15 @@ class Request:
         return sum(len(part) for part in self.parts if not isinstance(part, int))
 
 
-class Generation:
+class Generation(Task):
     """One request under way. It is finished when it has no `query` left."""
 
     def __init__(
         self, request: Request, state: Decoding, decoder: Decoder, tokenizer: Tokenizer
     ) -> None:
-        self.request, self._state, self._decoder = request, state, decoder
-        self._tokenizer = tokenizer
+        super().__init__(decoder, min(request.length, state.context))
+        self.request, self._state, self._tokenizer = request, state, tokenizer
         self._start = self._settled()
-        self.query = next(decoder, None)
-        self.passes = 0  # of the network, apart from those that only read the prompt
 
     @property
     def finish_reason(self) -> Literal["stop", "length"] | None:
@@ -98,29 +93,23 @@ class Generation:
             for masked, run in itertools.groupby(pairs, lambda pair: pair[0])
         ).rstrip(_HOLE if new_only else "")
 
-    def advance(self, logits: torch.Tensor) -> None:
-        self.passes += len(logits) > 0
+    def advance(self, answer: Answer) -> None:
         before = self._settled()
-        try:
-            self.query = self._decoder.send(logits)
-        except StopIteration:
-            self.query = None
+        super().advance(answer)
         if self.request.stop_texts:
             for end in range(before + 1, self._settled() + 1):
                 if self._stop_in(self._new_text(end)) is not None:
                     self._state.stop_at(end)
                     self._state.stopped_by = None
-                    self.query = None
+                    self.close()
                     break
-        if self.query is None:
-            self._decoder.close()  # which frees its cache
 
     def _settled(self) -> int:
         place = self._state.first_open()
         return len(self._state.tokens) if place is None else place
 
     def _new_text(self, end: int) -> str:
-        decode, tokens = self._tokenizer.decode, self._state.tokens.numpy()
+        decode, tokens = self._tokenizer.decode, self._state.tokens
         first = max(self._start - _PROMPT_TAIL, 0)
         text = decode(tokens[first:end])[len(decode(tokens[first : self._start])) :]
         return text.removeprefix(self.request.healing.text) if self.request.healing else text
@@ -133,8 +122,7 @@ class Generation:
 
 @dataclass(frozen=True)
 class Generator:
-    network: Network
-    kernels: Kernels
+    runner: Runner
     objective: Objective
     tokenizer: Tokenizer
     context: int
@@ -147,17 +135,7 @@ class Generator:
     ) -> list[Generation]:
         """Finish them all. One that ends makes room for the next. `watch` sees those under way."""
         generations = [self.begin(request, options) for request in requests]
-        longest = max((min(request.length, self.context) for request in requests), default=1)
-        count = min(max(_BATCH_TOKENS // max(longest, 1), 1), _BATCH_SEQUENCES)
-        waiting = deque(each for each in generations if each.query is not None)
-        active: list[Generation] = []
-        while waiting or active:
-            while waiting and len(active) < count:
-                active.append(waiting.popleft())
-            self.step(active)
-            if watch is not None:
-                watch(active)
-            active = [each for each in active if each.query is not None]
+        self.runner.run(generations, watch)
         return generations
 
     def begin(self, request: Request, options: SamplingOptions) -> Generation:
@@ -174,27 +152,19 @@ class Generator:
             tokens += ids
             masked += [isinstance(part, int)] * len(ids)
         state = Decoding(
-            torch.tensor(tokens, dtype=torch.long),
-            torch.tensor(masked, dtype=torch.bool),
-            torch.Generator().manual_seed(derive_seed("sample", options.seed or 0, request.number)),
+            np.array(tokens, np.int64),
+            np.array(masked, bool),
+            np.random.default_rng(derive_seed("sample", options.seed or 0, request.number)),
             self.context,
-            sorted(self.tokenizer.control_ids - request.stop_ids),
-            sorted(request.stop_ids),
+            frozenset(self.tokenizer.control_ids - request.stop_ids),
+            request.stop_ids,
             (masked.index(True), request.healing.ruled_out) if request.healing else None,
         )
         decoder = self.objective.decoder(state, self.sampling(options))
         return Generation(request, state, decoder, self.tokenizer)
 
-    def step(self, generations: Sequence[Generation]) -> None:
-        """One pass of the network for all of them. None may be finished."""
-        predict = self.objective.predictor(self.network, self.kernels)
-        with torch.no_grad():
-            logits = predict([generation.query for generation in generations])
-        for generation, own in zip(generations, logits, strict=True):
-            generation.advance(own)
-
     def sampling(self, options: SamplingOptions) -> Sampling:
-        default = self.objective.default_strategy(self.network.head.device)
+        default = self.objective.default_strategy(self.runner.device)
         strategy = options.strategy or default
         if strategy not in self.objective.strategies:
             raise UsageError(

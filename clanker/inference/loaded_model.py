@@ -9,12 +9,13 @@ from typing import Any
 import torch
 
 from clanker.data.chat import ChatFormat
+from clanker.devices.decoding_check import checked_runner
 from clanker.devices.kernel_choice import inference_kernels
 from clanker.devices.probe import inference_device
 from clanker.errors import UsageError
 from clanker.inference.generation import Generator, Healing, Request
 from clanker.log import log
-from clanker.model import Batch, Network, Spans
+from clanker.model import Batch, Network, Runner, Spans, is_adapter_weight
 from clanker.weights.files import ModelFiles
 from clanker.weights.loading import load_adapter, load_weights, network_config
 from clanker.weights.objectives import objective_of
@@ -23,18 +24,19 @@ GAP = re.compile(r"<\|mask(?::([1-9]\d{0,5}))?\|>")
 
 
 class LoadedModel:
-    def __init__(self, files: ModelFiles, device: str | None = None) -> None:
+    def __init__(self, files: ModelFiles, device: str | None = None, compiled: bool | None = None) -> None:
+        """`compiled` is for decoding, and by default is on for a GPU."""
         place = torch.device(inference_device(device))
         self.files, self.tokenizer = files, files.load_tokenizer()
         self.chat_format = ChatFormat.beside(files.tokenizer_file)
         tokenizer, rank = self.tokenizer, files.recipe.adapter_rank if files.recipe else None
         config = network_config(files.shape, tokenizer.vocab_size, tokenizer.mask_id, rank)
-        self.network = Network.empty(config, place).requires_grad_(False)
+        self.kernels, self._compiled = inference_kernels(place), compiled
+        self.network = Network.empty(config, place, self.kernels.dtype).requires_grad_(False)
         load_weights(self.network, files)
         load_adapter(self.network, files)
-        self.kernels = inference_kernels(place)
-        for weight in self.network.layers.parameters():
-            if weight.ndim == 2:  # once, rather than in every pass
+        for name, weight in self.network.layers.named_parameters():
+            if is_adapter_weight(name):  # once, rather than in every pass
                 weight.data = weight.data.to(self.kernels.dtype)
         learns_edges = bool(files.recipe and files.recipe.learns_edges)
         self.objective = objective_of(
@@ -121,7 +123,12 @@ class LoadedModel:
         else:
             self.warn_if_beyond(max((request.given_tokens for request in requests), default=0))
         context = context or files.window
-        return Generator(self.network, self.kernels, self.objective, self.tokenizer, context)
+        return Generator(self.runner, self.objective, self.tokenizer, context)
+
+    @cached_property
+    def runner(self) -> Runner:
+        """Made when text is first generated, since on a GPU that compiles and checks its pass."""
+        return checked_runner(self.network, self.kernels, self._compiled)
 
     def warn_if_beyond(self, length: int) -> None:
         reach = self.files.provenance.reach if self.files.provenance else None
@@ -141,8 +148,9 @@ class LoadedModel:
         if not spaces or spaces.strip(" "):
             return ids, None
         if spaces not in self._healings:
-            others = [not text.startswith(spaces) for text in self._spellings]
-            self._healings[spaces] = Healing(spaces, torch.tensor(others).nonzero()[:, 0])
+            spellings = enumerate(self._spellings)
+            others = frozenset(id_ for id_, text in spellings if not text.startswith(spaces))
+            self._healings[spaces] = Healing(spaces, others)
         return ids[:-1], self._healings[spaces]
 
     @cached_property

@@ -16,8 +16,6 @@ from clanker.log import log
 from clanker.serving.protocol import ApiError
 from clanker.tables import Table
 
-_CACHED_TOKENS = 65_536  # over the whole batch, which bounds the memory of keys and values
-
 
 @dataclass(eq=False)
 class Choice:
@@ -81,17 +79,18 @@ class Scheduler:
                 self._step()
             except Exception as error:  # such as running out of memory. Later requests may fit
                 log.error("Decoding failed: %s", summary_of(error))
-                self._active = {}
+                self._drop(list(self._active))
                 for choice in batch:
                     if choice.finish_reason is None:
                         choice.error = ApiError(500, f"Decoding failed: {summary_of(error)}")
             for choice in batch:
                 choice.notify()
-            self._active = {
-                choice: generation
-                for choice, generation in self._active.items()
-                if choice.finish_reason is None and not choice.is_cancelled
-            }
+            self._drop([each for each in self._active if each.finish_reason or each.is_cancelled])
+        self._drop(list(self._active))
+
+    def _drop(self, choices: Sequence[Choice]) -> None:
+        if choices:
+            self._generator.runner.cancel([self._active.pop(choice) for choice in choices])
 
     def _admit(self) -> list[Choice] | None:
         """Waits for work. Returns the choices that join the batch, or None once it is closed."""
@@ -105,12 +104,11 @@ class Scheduler:
             return batch[len(self._active) :]
 
     def _fits(self, batch: Sequence[Choice]) -> bool:
-        tokens = sum(min(choice.request.length, self._generator.context) for choice in batch)
-        return len(batch) <= self._most_active and tokens <= _CACHED_TOKENS
+        lengths = [min(choice.request.length, self._generator.context) for choice in batch]
+        return len(batch) <= self._most_active and self._generator.runner.fits(lengths)
 
     def _step(self) -> None:
-        if unfinished := [each for each in self._active.values() if each.query is not None]:
-            self._generator.step(unfinished)
+        self._generator.runner.step(list(self._active.values()))
         for choice, generation in self._active.items():
             choice.text = generation.text
             if generation.finish_reason is not None:

@@ -72,8 +72,9 @@ class Validator:
             length = int(np.argmax(spans.scored[start:])) or _PROMPT_TOKENS
             prompts.append(spans.tokens[start : start + length].tolist())
         objective, context = self._objective(stage), self._recipe.seq_len
-        generator = Generator(self._network, self._kernels, objective, tokenizer, context)
         try:
+            runner = Runner(self._network, self._kernels)
+            generator = Generator(runner, objective, tokenizer, context)
             chat = self._data.meta.chat
             stop_ids = chat.stop_ids(tokenizer) if chat else frozenset([tokenizer.eot_id])
             requests = [Request((ids, _SAMPLE_TOKENS), stop_ids) for ids in prompts]

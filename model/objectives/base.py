@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from ..batch import Batch
-from ..decoding import Decoder, Decoding, Predict, Sampling
-from ..kernels import Kernels
-from ..network import Network
+from ..decode.queries import Decoder
+from ..decode.sequence import Decoding, Sampling
 
 
 class Rows(Protocol):
@@ -77,7 +76,3 @@ class Objective(ABC):
 
     @abstractmethod
     def decoder(self, state: Decoding, sampling: Sampling) -> Decoder: ...
-
-    @abstractmethod
-    def predictor(self, network: Network, kernels: Kernels) -> Predict:
-        """What answers its decoders' queries."""

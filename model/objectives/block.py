@@ -10,14 +10,16 @@ drafts in the very pass that settles that token (Liu et al., TiDAR).
 
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..attention import Spans
 from ..batch import Batch, NoisyStream
 from ..block_attention import BlockLayout
-from ..causal_decoders import block_decoder, causal_decoder, speculative_decoder
-from ..decoding import DIFFUSION_STRATEGIES, Decoder, Decoding, Sampling
+from ..decode.causal import block_decoder, causal_decoder, speculative_decoder
+from ..decode.queries import Decoder
+from ..decode.sequence import DIFFUSION_STRATEGIES, Decoding, Sampling
 from ..masking import Masking, draw_masks, uniform
 from .base import Rows, Scoring, tensors_of
 from .causal import Causal
@@ -167,6 +169,6 @@ class BlockDiffusion(Causal):
     def decoder(self, state: Decoding, sampling: Sampling) -> Decoder:
         if sampling.strategy == "causal":
             return causal_decoder(state, sampling, self.eot_id)
-        block = torch.full((sampling.block_len or self.block_len,), self.mask_id)
+        block = np.full(sampling.block_len or self.block_len, self.mask_id)
         decoder = speculative_decoder if sampling.strategy == "speculative" else block_decoder
         return decoder(state, sampling, self.eot_id, block)

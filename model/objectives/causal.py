@@ -12,11 +12,9 @@ from torch import Tensor
 
 from ..attention import Spans
 from ..batch import Batch, cut_spans
-from ..cache import CachedPredictor
-from ..causal_decoders import causal_decoder
-from ..decoding import DIFFUSION_STRATEGIES, Decoder, Decoding, Predict, Sampling
-from ..kernels import Kernels
-from ..network import Network
+from ..decode.causal import causal_decoder
+from ..decode.queries import Decoder
+from ..decode.sequence import DIFFUSION_STRATEGIES, Decoding, Sampling
 from .base import Objective, Rows, Scoring, tensors_of
 
 
@@ -85,6 +83,3 @@ class Causal(Objective):
 
     def decoder(self, state: Decoding, sampling: Sampling) -> Decoder:
         return causal_decoder(state, sampling, self.eot_id)
-
-    def predictor(self, network: Network, kernels: Kernels) -> Predict:
-        return CachedPredictor(network, kernels)

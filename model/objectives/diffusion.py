@@ -8,12 +8,10 @@ from torch import Tensor
 
 from ..attention import Spans
 from ..batch import Batch, cut_spans
-from ..decoding import DIFFUSION_STRATEGIES, Decoder, Decoding, Predict, Sampling
-from ..denoiser import Denoiser
-from ..kernels import Kernels
+from ..decode.bidirectional import diffusion_decoder
+from ..decode.queries import Decoder
+from ..decode.sequence import DIFFUSION_STRATEGIES, Decoding, Sampling
 from ..masking import Masking, draw_masks, uniform
-from ..network import Network
-from ..sampler import diffusion_decoder
 from .base import Objective, Rows, Scoring, tensors_of
 
 _MOST_PADDING = 64  # what the sampler shows past the settled text: a block, and as much again
@@ -126,9 +124,6 @@ class Diffusion(Objective):
         if self.learns_edges and sampling.block_len is None and sampling.steps is None:
             sampling = replace(sampling, front=_FRONT)
         return diffusion_decoder(state, replace(sampling, starts_with_text=self.learns_edges))
-
-    def predictor(self, network: Network, kernels: Kernels) -> Predict:
-        return Denoiser(network, kernels)
 
 
 def _last_run(scored: Tensor) -> range:

@@ -1,0 +1,70 @@
+"""A sequence as it fills in, and the settings that it is sampled with."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ids = NDArray[np.int64]  # tokens, places or positions
+
+DIFFUSION_STRATEGIES = ("ancestral", "confidence", "threshold")
+_LEAST_TEMPERATURE = 1e-9  # below it, logits would overflow, and the likeliest token is taken
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Threshold decoding, and the cache for attention both ways, follow Fast-dLLM (Wu et al.)."""
+
+    strategy: str = "ancestral"
+    block_len: int | None = None  # None is the objective's own
+    steps: int | None = None  # for each block; None reveals one token a step
+    threshold: float = 0.9
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float = 1.0
+    cache: bool = True
+    front: int | None = None  # ancestral sampling chooses among this many first open places
+    # With nothing settled all places look alike to RoPE, so an end could be drawn at the start.
+    starts_with_text: bool = False
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature < _LEAST_TEMPERATURE or self.top_k == 1
+
+    @property
+    def is_truncated(self) -> bool:
+        return not self.is_greedy and (self.top_k is not None or self.top_p < 1)
+
+
+@dataclass
+class Decoding:
+    """A sequence as it fills in. Only the positions that are `masked` ever change."""
+
+    tokens: Ids
+    masked: NDArray[np.bool_]
+    generator: np.random.Generator
+    context: int  # the most tokens that the network is shown at once
+    banned: frozenset[int] = frozenset()
+    stop_ids: frozenset[int] = frozenset()  # the sequence ends before the first of them
+    restricted: tuple[int, frozenset[int]] | None = None  # a place, and the ids it may not take
+    has_stopped: bool = False
+    stopped_by: int | None = None  # the stop id that ended it
+
+    def first_open(self) -> int | None:
+        return int(self.masked.argmax()) if self.masked.any() else None
+
+    def banned_at(self, place: int) -> frozenset[int]:
+        if self.restricted is not None and self.restricted[0] == place:
+            return self.banned | self.restricted[1]
+        return self.banned
+
+    def reveal(self, place: int, token: int) -> None:
+        """A place past the end, which an earlier stop id has moved, is ignored."""
+        if place < len(self.tokens):
+            self.tokens[place], self.masked[place] = token, False
+            if token in self.stop_ids:
+                self.stopped_by = token
+                self.stop_at(place)
+
+    def stop_at(self, end: int) -> None:
+        self.tokens, self.masked, self.has_stopped = self.tokens[:end], self.masked[:end], True
