@@ -2,6 +2,7 @@
 
 import time
 
+import numpy as np
 import torch
 
 from benchmarks.reporting import memory_bytes, parser, show
@@ -9,11 +10,11 @@ from benchmarks.trial import CPU, KERNELS
 from clanker.evaluation.bound import token_losses
 from clanker.model import (
     Decoding,
-    Denoiser,
     Masking,
     Network,
+    Runner,
     Sampling,
-    decode,
+    Task,
     diffusion_batch,
     diffusion_decoder,
     initialize,
@@ -40,8 +41,8 @@ def main() -> None:
     loss = float(token_losses(network, KERNELS, batch).mean())
     scored = time.perf_counter()
     tokens[-_BLOCK:] = _MASK_ID
-    state = Decoding(tokens, tokens == _MASK_ID, generator, asked.length)
-    decode([diffusion_decoder(state, Sampling(steps=1))], Denoiser(network, KERNELS))
+    state = Decoding(ids := tokens.numpy(), ids == _MASK_ID, np.random.default_rng(0), asked.length)
+    Runner(network, KERNELS).run([Task(diffusion_decoder(state, Sampling(steps=1)), asked.length)])
     results = {
         "length": asked.length,
         "loss": loss,

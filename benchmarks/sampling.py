@@ -11,13 +11,12 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 import clanker
 from benchmarks.baseline import Baseline
@@ -26,13 +25,11 @@ from benchmarks.trial import CPU, prepare_corpus
 from clanker.data.folder import DataFolder
 from clanker.evaluation.judge import Judge
 from clanker.evaluation.lengths import windows_of
+from clanker.inference.generation import Request
 from clanker.inference.loaded_model import LoadedModel
 from clanker.inference.options import SamplingOptions
-from clanker.model import Decoding, Denoiser, Query, decode
 from clanker.storage.tensors import named_weights
 from clanker.weights.files import open_model
-
-Predict = Callable[[Sequence[Query]], Sequence[Tensor]]
 
 _PROMPT_TOKENS, _NEW_TOKENS, _VOCAB_SIZE = 512, 64, 2048
 _TIMED_PROMPTS = 4  # of the baseline
@@ -43,42 +40,38 @@ _WAYS = {
 }
 
 
-def stock_denoiser(model: LoadedModel) -> Predict:
-    config = model.network.config
+@torch.inference_mode()
+def stock_seconds_of(model: LoadedModel, prompts: Sequence[list[int]]) -> float:
+    """The median time to fill in the new tokens, one a pass."""
+    config, seconds = model.network.config, []
     stock = Baseline(model.files.shape, config.vocab_size, config.mask_id, CPU).model
     stock.load_state_dict(named_weights(model.network))
+    for prompt in prompts:
+        tokens = torch.tensor([prompt + [config.mask_id] * _NEW_TOKENS])
+        began = time.perf_counter()
+        for place in torch.arange(len(prompt), tokens.shape[1]).split(1):
+            logits = stock(tokens, use_cache=False, logits_to_keep=place).logits[0]
+            tokens[0, place] = logits.softmax(dim=1).multinomial(1)[0]
+        seconds.append(time.perf_counter() - began)
+    return statistics.median(seconds)
 
-    @torch.no_grad()
-    def predict(queries: Sequence[Query]) -> list[Tensor]:
-        outputs = (stock(q.tokens[None], use_cache=False, logits_to_keep=q.wanted) for q in queries)
-        return [output.logits[0] for output in outputs]
 
-    return predict
-
-
-def generate(
-    model: LoadedModel, predict: Predict, prompt: list[int], options: SamplingOptions
-) -> tuple[str, float]:
-    """The new text, and the seconds that it took. End-of-text is ruled out."""
-    tokens = torch.tensor(prompt + [model.tokenizer.mask_id] * _NEW_TOKENS)
-    masked, banned = tokens == model.tokenizer.mask_id, sorted(model.tokenizer.control_ids)
-    generator = torch.Generator().manual_seed(sum(prompt))
-    state = Decoding(tokens, masked, generator, len(tokens), banned)
+def generate(model: LoadedModel, prompt: list[int], options: SamplingOptions) -> tuple[str, float]:
+    """The new text, and the seconds that it took. With no stop ids, end-of-text is ruled out."""
+    request = Request((prompt, _NEW_TOKENS), number=sum(prompt))
+    generator = model.generator(context=request.length)
     began = time.perf_counter()
-    decode([model.objective.decoder(state, model.generator().sampling(options))], predict)
-    seconds = time.perf_counter() - began
-    return model.tokenizer.decode(state.tokens[len(prompt) :].tolist()), seconds
+    (generation,) = generator.run([request], options)
+    return generation.text, time.perf_counter() - began
 
 
 def measure(model: LoadedModel, data: DataFolder, count: int, judge: Judge) -> dict[str, Any]:
     windows = windows_of(list(data.stream("val").documents()), _PROMPT_TOKENS)
     prompts = [windows[n * len(windows) // count].tolist() for n in range(count)]
-    stock, ours = stock_denoiser(model), Denoiser(model.network, model.kernels)
-    timed = [generate(model, stock, each, _WAYS["no_cache"]) for each in prompts[:_TIMED_PROMPTS]]
-    stock_seconds = statistics.median(seconds for _, seconds in timed)
+    stock_seconds = stock_seconds_of(model, prompts[:_TIMED_PROMPTS])
     ways, losses = {}, {}
     for name, options in _WAYS.items():
-        texts, times = zip(*(generate(model, ours, p, options) for p in prompts), strict=True)
+        texts, times = zip(*(generate(model, p, options) for p in prompts), strict=True)
         scores = [judge.score([text]) for text in texts]
         losses[name] = [math.log(score["generative_perplexity"]) for score in scores]
         gaps = [a - b for a, b in zip(losses[name], losses["no_cache"], strict=True)]

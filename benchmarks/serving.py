@@ -105,6 +105,7 @@ def speeds(name: str, tokens: int, rounds: int) -> dict[str, Any]:
     many = timings[f"causal_{_CLIENTS}"]
     return {
         **speed_ratio("throughput_ratio", many, timings["causal_1"]),
+        **speed_ratio("ratio_to_stock_1", timings["causal_1"], timings["stock_1"]),
         **speed_ratio("ratio_to_stock", many, timings[f"stock_{_CLIENTS}"]),
         **{way: medians(each) for way, each in timings.items()},
     }

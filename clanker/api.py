@@ -93,9 +93,11 @@ def _listed(texts: Sequence[str]) -> Sequence[str]:
     return [texts] if isinstance(texts, str) else texts
 
 
-def load(model: str | os.PathLike[str], *, device: str | None = None) -> LanguageModel:
-    """`model` is a run, a checkpoint, an export or a Hub id."""
-    return LanguageModel(LoadedModel(open_model(os.fspath(model)), device))
+def load(
+    model: str | os.PathLike[str], *, device: str | None = None, compile: bool | None = None
+) -> LanguageModel:
+    """`model` is a run, a checkpoint, an export or a Hub id. A GPU compiles decoding by default."""
+    return LanguageModel(LoadedModel(open_model(os.fspath(model)), device, compile))
 
 
 def prepare(out_dir: str | os.PathLike[str], **options: Any) -> Path:

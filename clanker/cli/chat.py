@@ -45,7 +45,7 @@ def command(
 
     from clanker.inference.loaded_model import LoadedModel
 
-    model = LoadedModel(files, device.device)
+    model = LoadedModel(files, device.device, device.compiled)
     model.require_chat()
     generator, most = model.generator(), options.max_new_tokens or DEFAULT_ANSWER_TOKENS
     generator.sampling(sampling)  # a strategy that it lacks is refused before the first message

@@ -24,7 +24,7 @@ def command(name: str, options: EvalOptions, device: DeviceOptions, output: Outp
     from clanker.inference.loaded_model import LoadedModel
     from clanker.watching.lengths_page import render_lengths
 
-    table, words = evaluate(LoadedModel(files, device.device), options)
+    table, words = evaluate(LoadedModel(files, device.device, device.compiled), options)
     if options.plot:
         options.plot.write_text(render_lengths(files.name, table["lengths"]), encoding="utf-8")
         words += f"\nThe plot is in {options.plot}."

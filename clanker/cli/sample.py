@@ -71,7 +71,7 @@ def command(
 
     from clanker.inference.loaded_model import LoadedModel
 
-    model = LoadedModel(files, device.device)
+    model = LoadedModel(files, device.device, device.compiled)
     asked = [(prompt, number) for prompt in prompts for number in range(options.samples or 1)]
     requests = [_request(model, prompt, number, options) for prompt, number in asked]
     generator = model.generator(requests, options.context)

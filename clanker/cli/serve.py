@@ -30,5 +30,5 @@ def command(
         from clanker.inference.loaded_model import LoadedModel
         from clanker.serving.service import Service
 
-        model = LoadedModel(open_model(name), device.device)
+        model = LoadedModel(open_model(name), device.device, device.compiled)
         server.serve(Service(model, sampling, capacity), listener, options.api_key)

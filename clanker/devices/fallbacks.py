@@ -23,7 +23,7 @@ _KINDS = {
         "Decoding without CUDA graphs",
         "a launch from Python for every kernel, which is most of a small model's time",
     ),
-    "uncompiled_decoding": ("Decoding uncompiled", "about three times as many kernels in a pass"),
+    "uncompiled_decoding": ("Decoding uncompiled", "a kernel for each elementwise operation"),
 }
 
 

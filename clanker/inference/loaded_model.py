@@ -24,7 +24,9 @@ GAP = re.compile(r"<\|mask(?::([1-9]\d{0,5}))?\|>")
 
 
 class LoadedModel:
-    def __init__(self, files: ModelFiles, device: str | None = None, compiled: bool | None = None) -> None:
+    def __init__(
+        self, files: ModelFiles, device: str | None = None, compiled: bool | None = None
+    ) -> None:
         """`compiled` is for decoding, and by default is on for a GPU."""
         place = torch.device(inference_device(device))
         self.files, self.tokenizer = files, files.load_tokenizer()

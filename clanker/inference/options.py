@@ -54,3 +54,12 @@ class DeviceOptions:
     device: str | None = option(
         "Where to run the model.", click.Choice(["cuda", "cpu"]), default="cuda if there is one"
     )
+    compile: str | None = option(
+        "Compile the decoding pass, which starts later and runs faster.",
+        click.Choice(["on", "off"]),
+        default="on for a GPU",
+    )
+
+    @property
+    def compiled(self) -> bool | None:
+        return None if self.compile is None else self.compile == "on"

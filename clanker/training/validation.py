@@ -15,7 +15,7 @@ from clanker.evaluation.bound import EvalSet, token_losses
 from clanker.inference.generation import Generator, Request
 from clanker.inference.options import SamplingOptions
 from clanker.log import log
-from clanker.model import Kernels, Network, Objective
+from clanker.model import Kernels, Network, Objective, Runner
 from clanker.recipe.schema import Recipe, Stage
 from clanker.training.ranks import Ranks
 from clanker.weights.objectives import objective_of

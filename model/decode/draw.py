@@ -55,13 +55,16 @@ def draw(logits: Tensor, settings: Tensor, method: Method) -> tuple[Tensor, Tens
 
 def _least_kept(weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
     """[rows, 1]: the weight of the last token within top-k, and then within top-p of those."""
-    if weights.is_cpu:  # where NumPy sorts ten times as fast
-        ordered = torch.from_numpy(np.sort(weights.numpy())).flip(1)
-    else:
-        ordered = weights.sort(descending=True).values
+    ordered = _descending(weights)
     totals = ordered.cumsum(dim=1, dtype=torch.float64)
     last = torch.searchsorted(totals, top_p * totals.gather(1, top_k - 1))
     return ordered.gather(1, last.where(top_p < 1, top_k).minimum(top_k - 1))
+
+
+def _descending(rows: Tensor) -> Tensor:
+    if rows.is_cpu:  # where NumPy sorts several times as fast
+        return torch.from_numpy(np.sort(rows.numpy())).flip(1)
+    return rows.sort(descending=True).values
 
 
 class Bans:

@@ -9,7 +9,6 @@ import torch
 from clanker.evaluation import lengths
 from clanker.evaluation.continuations import is_greedy, log_likelihood
 from clanker.evaluation.judge import Judge, entropy
-from clanker.model import Denoiser, Query
 from tests.support.commands import before_call, clanker
 from tests.support.models import load
 from tests.support.runs import documents
@@ -18,10 +17,7 @@ from tests.support.runs import documents
 def test_a_one_token_answer_is_exact_and_a_uniform_model_pays_ln_v_a_token(trained):
     model = load(trained)
     context = model.tokenizer.encode("The cat sees the")
-    query = Query(
-        torch.tensor(context + [model.tokenizer.mask_id] * 5), torch.tensor([len(context)])
-    )
-    exact = Denoiser(model.network, model.kernels)([query])[0][0].log_softmax(0)
+    exact = model.logits(context + [model.tokenizer.mask_id] * 5)[len(context)].log_softmax(0)
     best = int(exact.argmax())
     assert log_likelihood(model, context, [best]) == pytest.approx(float(exact[best]), abs=1e-5)
     assert is_greedy(model, context, [best]) and not is_greedy(model, context, [0])

@@ -19,7 +19,7 @@ from tests.support.models import load
 from tests.support.runs import HOMES, exchange
 
 KEY = "a key"
-STEP = "clanker.inference.generation:Generator.step"
+STEP = "clanker.model:Runner.step"
 QUESTION, ANSWER = exchange("owl")
 
 

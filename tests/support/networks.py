@@ -40,3 +40,11 @@ def gradients(network, batch, kernels):
 
 def relative_error(ours, theirs):
     return max(float((a - b).norm() / b.norm()) for a, b in zip(ours, theirs, strict=True))
+
+
+def few_words_network(**changes):
+    """It has much to say of the first three tokens only, so its drafts are often right."""
+    network = small_network(**changes).double()
+    network.head.data[3:] = 0
+    network.head.data[:3] *= 3
+    return network

@@ -7,38 +7,23 @@ import pytest
 import torch
 from clanker.model.batch import NoisyStream
 from clanker.model.block_attention import BlockLayout
+from clanker.model.decode import causal as decoders
 
-from clanker.model import Batch, BlockDiffusion, Decoding, Kernels, Sampling, Spans, decode
-from clanker.model import causal_decoders as decoders
-from tests.support.networks import MASK, small_network
+from clanker.model import Batch, BlockDiffusion, Kernels, Runner, Sampling, Spans
+from tests.support.decoding import finish, state_of
+from tests.support.networks import MASK, few_words_network, small_network
 
 EOT = MASK - 1
 OBJECTIVE = BlockDiffusion(mask_id=MASK, eot_id=EOT, block_len=4)
 FEW_WORDS = range(3, EOT)  # banned, so that drafts are often right
 
 
-def few_words_network(**changes):
-    network = small_network(**changes).double()
-    network.head.data[3:] = 0
-    network.head.data[:3] *= 3
-    return network
-
-
 def generate(network, prompts, count, sampling, context=64, seeds=None, **options):
     states = [
-        Decoding(
-            tokens := torch.tensor([*prompt, *[MASK] * count]),
-            tokens == MASK,
-            torch.Generator().manual_seed(seed),
-            context,
-            **options,
-        )
+        state_of([*prompt, *[MASK] * count], MASK, seed, context, **options)
         for prompt, seed in zip(prompts, seeds or itertools.repeat(0), strict=False)
     ]
-    passes = itertools.count()
-    predict = OBJECTIVE.predictor(network, Kernels(torch.float64))
-    decode([OBJECTIVE.decoder(state, sampling) for state in states], predict, lambda: next(passes))
-    return [state.tokens.tolist() for state in states], next(passes)
+    return finish(Runner(network, Kernels(torch.float64)), OBJECTIVE.decoder, states, sampling)
 
 
 def next_logits(network, tokens):
@@ -75,7 +60,18 @@ def test_speculation_writes_the_causal_text_in_fewer_passes(temperature, context
     assert speculative == causal and fewer < 0.8 * passes
 
 
-def test_at_a_temperature_speculation_has_the_causal_distribution():
+@pytest.mark.parametrize("strategy", ["causal", "speculative", "confidence"])
+def test_with_no_cache_the_whole_text_is_run_again_and_gives_the_same(strategy):
+    network, fed = few_words_network(), []
+    network.embed_tokens.register_forward_hook(lambda _, ids, out: fed.append(len(out)))
+    cached = generate(network, [[1] * 30], 12, Sampling(strategy))[0]
+    with_cache = sum(fed)
+    assert generate(network, [[1] * 30], 12, Sampling(strategy, cache=False))[0] == cached
+    assert sum(fed) - with_cache >= with_cache + 2 * 29
+
+
+def test_at_a_temperature_speculation_has_the_causal_distribution(monkeypatch):
+    monkeypatch.setattr("clanker.model.decode.runner._SPECULATION_TOKENS", 10**6)
     network, count, expected = few_words_network(n_layers=1), 1200, Counter()
     for words in itertools.product([0, 1, 2, EOT], repeat=3):
         probability = 1.0
