@@ -8,7 +8,7 @@ from .batch import Batch, cut_spans
 from .config import NetworkConfig
 from .decode.bidirectional import diffusion_decoder
 from .decode.graphs import Graphs
-from .decode.queries import Answer, Decoder
+from .decode.queries import Answer, Decoder, Draw, Layout, Prefill, Query
 from .decode.runner import Runner, Task
 from .decode.sequence import Decoding, Sampling
 from .flash import has_flash_3, use_flash_3
@@ -32,12 +32,16 @@ __all__ = [
     "Decoder",
     "Decoding",
     "Diffusion",
+    "Draw",
     "Graphs",
     "Kernels",
+    "Layout",
     "Masking",
     "Network",
     "NetworkConfig",
     "Objective",
+    "Prefill",
+    "Query",
     "Runner",
     "Sampling",
     "Scoring",

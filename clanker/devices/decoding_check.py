@@ -15,8 +15,19 @@ from clanker.devices.kernel_check import random_network
 from clanker.devices.toolchain import missing_build_tools
 from clanker.errors import summary_of
 from clanker.log import log
-from clanker.model import Decoder, Graphs, Kernels, Network, Runner, Sampling, Task
-from clanker.model.decode.queries import Draw, Layout, Prefill, Query
+from clanker.model import (
+    Decoder,
+    Draw,
+    Graphs,
+    Kernels,
+    Layout,
+    Network,
+    Prefill,
+    Query,
+    Runner,
+    Sampling,
+    Task,
+)
 
 _VOCAB_SIZE = 8192  # the head is not compiled, so its size does not matter
 _TOLERANCE = 0.15  # in nats; bf16 rounding stays several times below it

@@ -6,6 +6,7 @@ graphs must be dropped when a tensor that they read is replaced.
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,7 +27,7 @@ class Graphs:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._captured: dict[Hashable, Captured] = {}
-        self._pool: tuple[int, int] | None = None  # one graph runs at a time, so all share memory
+        self._pool: Any = None  # one graph runs at a time, so all share memory
         self._stream: torch.cuda.Stream | None = None
 
     def __len__(self) -> int:

@@ -6,7 +6,7 @@ which holds every id and index exactly.
 
 import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -62,8 +62,8 @@ class Shape:
             """The head's cost is in reading its weights, until it has many rows."""
             return min(max(1 << (count - 1).bit_length(), rows), rows * width) if count else 0
 
-        sizes = {"draws": wanted(self.draws), "drafts": wanted(self.drafts)}
-        return replace(self, rows=rows, width=width, columns=column_bucket(self.columns), **sizes)
+        counts = wanted(self.draws), wanted(self.drafts)
+        return Shape(rows, width, column_bucket(self.columns), *counts, self.method, self.has_noise)
 
     @property
     def input_sizes(self) -> list[tuple[int, ...]]:

@@ -46,8 +46,7 @@ class Layout:
 
     @classmethod
     def causal(cls, count: int) -> "Layout":
-        steps = np.arange(count)
-        return cls(steps, steps, np.full(count, count), np.zeros(count, bool))
+        return cls(np.arange(count), np.arange(count), np.full(count, count), np.zeros(count, bool))
 
     @classmethod
     def block(cls, count: int, *, is_noisy: bool) -> "Layout":

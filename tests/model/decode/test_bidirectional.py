@@ -29,9 +29,8 @@ class Constant:
 
     def __init__(self, logits):
         self._logits, self.head = logits, torch.eye(size := len(logits))
-        one = {"n_layers": 1, "n_heads": 1, "n_kv_heads": 1, "d_ff": 1, "rope_theta": 1}
         self.config = NetworkConfig(
-            **one, vocab_size=size, mask_id=size - 1, d_model=size, head_dim=12, tie_embeddings=True
+            size, size - 1, size, n_layers=1, n_heads=1, n_kv_heads=1, head_dim=12, d_ff=1
         )
 
     def hidden(self, tokens, positions, attends, wanted, kernels, noisy=None):

@@ -36,6 +36,8 @@ def mixed_jobs(count):
 @pytest.mark.parametrize("replayed", [False, True])
 def test_sequences_that_join_and_leave_get_the_text_that_they_get_alone(replayed, monkeypatch):
     network, alone = few_words_network(adapter_rank=2), []
+    # Attention both ways feeds masks as clean tokens, which no model with an adapter does.
+    network.adapter_mask.data = network.embed_tokens.weight.data[MASK]
     for state, task in mixed_jobs(12):
         Runner(network, KERNELS).run([task])
         alone.append(state.tokens.tolist())
