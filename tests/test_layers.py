@@ -2,8 +2,10 @@
 
 import ast
 import dataclasses
+import functools
 import importlib.util
 import re
+import sys
 import typing
 
 import pytest
@@ -14,6 +16,7 @@ from clanker.storage.records import CheckpointRecord
 from tests.support.commands import ROOT
 
 
+@functools.cache
 def layers():
     """Each package's row in the manual's table. What is not listed lies below them all."""
     section = (ROOT / "docs/architecture.md").read_text().split("## Layers")[1].split("\n## ")[0]
@@ -21,22 +24,37 @@ def layers():
     return {name: row for row, cell in enumerate(rows) for name in re.findall(r"`(\w+)", cell)}
 
 
-def imported_packages(source):
-    """Imports inside functions, and those for type checkers, count too."""
+def modules():
+    """The source of every module, however deep, by the name that it is imported as."""
+    paths = [*ROOT.glob("clanker/**/*.py"), *ROOT.glob("model/**/*.py"), ROOT / "sizes.py"]
+    names = (".".join(path.relative_to(ROOT).with_suffix("").parts) for path in paths)
+    return {
+        "clanker." + name.removeprefix("clanker."): path.read_text(encoding="utf-8")
+        for name, path in zip(names, paths, strict=True)
+    }
+
+
+def imports(module, source):
+    """Relative imports, those inside functions and those for type checkers count too."""
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
-            names = [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom) and node.level == 0:
-            names = [f"{node.module}.{alias.name}" for alias in node.names]
-        else:
-            continue
-        yield from (name.split(".")[1] for name in names if name.startswith("clanker."))
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            written = "." * node.level + (node.module or "")
+            origin = importlib.util.resolve_name(written, module.rpartition(".")[0])
+            yield from (f"{origin}.{alias.name}" for alias in node.names)
 
 
-def upward_imports(package, source):
-    rows = layers()
-    listed = {name for name in imported_packages(source) if name in rows and name != package}
-    return sorted(name for name in listed if rows[name] <= rows.get(package, len(rows)))
+def libraries(module, source):
+    """What it imports from outside the package and the standard library."""
+    names = {name.partition(".")[0] for name in imports(module, source)}
+    return names - {"clanker", *sys.stdlib_module_names}
+
+
+def upward_imports(module, source):
+    rows, own = layers(), module.split(".")[1]
+    packages = {n.split(".")[1] for n in imports(module, source) if n.startswith("clanker.")}
+    return sorted(n for n in packages & rows.keys() - {own} if rows[n] <= rows.get(own, len(rows)))
 
 
 def test_every_package_has_a_row():
@@ -45,28 +63,39 @@ def test_every_package_has_a_row():
 
 
 def test_a_package_imports_only_from_rows_below_its_own():
-    files = {
-        path: path.relative_to(ROOT / "clanker").parts[0] for path in ROOT.glob("clanker/**/*.py")
-    }
-    files |= dict.fromkeys(ROOT.glob("model/*.py"), "model")
-    del files[ROOT / "clanker/__init__.py"], files[ROOT / "clanker/__main__.py"]
-    found = {
-        str(path.relative_to(ROOT)): upward_imports(package.removesuffix(".py"), path.read_text())
-        for path, package in files.items()
-    }
-    assert {path: names for path, names in found.items() if names} == {}
+    sources = modules()
+    del sources["clanker.__init__"], sources["clanker.__main__"]
+    assert "clanker.model.objectives.base" in sources
+    found = {module: upward_imports(module, source) for module, source in sources.items()}
+    assert {module: names for module, names in found.items() if names} == {}
 
 
 @pytest.mark.parametrize(
-    ("package", "source"),
+    ("module", "source"),
     [
-        ("storage", "def f():\n    from clanker.training.engine import Engine"),
-        ("storage", "import clanker.training.engine"),
-        ("log", "from clanker import training"),
+        ("clanker.storage.run", "def f():\n    from clanker.training.engine import Engine"),
+        ("clanker.storage.run", "import clanker.training.engine"),
+        ("clanker.log", "from clanker import training"),
+        ("clanker.model.objectives.base", "from ...training import engine"),
     ],
 )
-def test_an_upward_import_is_found(package, source):
-    assert upward_imports(package, source) == ["training"]
+def test_an_upward_import_is_found(module, source):
+    assert upward_imports(module, source) == ["training"]
+
+
+def test_the_mathematics_needs_torch_alone():
+    for module, source in modules().items():
+        if (package := module.split(".")[1]) in ("model", "sizes"):
+            alone = module.removeprefix("clanker.")  # as when its folder is copied elsewhere
+            names = {name.partition(".")[0] for name in imports(alone, source)}
+            assert names - sys.stdlib_module_names <= {"torch", package}, module
+
+
+def test_the_package_imports_nothing_of_the_checkout_and_modal_in_one_module():
+    above = {"modal_app", "a100_train", "train", "prep", "tests", "benchmarks", "model", "sizes"}
+    used = {module: libraries(module, source) for module, source in modules().items()}
+    assert {module: names & above for module, names in used.items() if names & above} == {}
+    assert [module for module in used if "modal" in used[module]] == ["clanker.cloud.adapter"]
 
 
 @pytest.mark.parametrize("name", ["benchmarks", "train", "tests", "modal_app"])

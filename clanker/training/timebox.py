@@ -15,8 +15,8 @@ _UPLOAD_SECONDS_AFTER_SIGNAL = 25.0
 
 
 class TimeBox:
-    def __init__(self, deadline: float, clock: Callable[[], float] = time.time) -> None:
-        self.deadline, self.clock = deadline, clock
+    def __init__(self, deadline: float, clock: Callable[[], float] | None = None) -> None:
+        self.deadline, self.clock = deadline, clock or time.time
         self.signal = 0
         self._interrupts = 0
         self._signalled_at = float("inf")

@@ -1,4 +1,3 @@
-import ast
 import json
 import shutil
 import subprocess
@@ -38,22 +37,6 @@ def test_the_scripts_work_from_any_folder_and_training_needs_no_cloud_library(tr
     assert status(run).state == "finished"
     for script in ("prep.py", "a100_train.py"):
         assert not HEAVY & imported_by(ROOT / script, "--help", cwd=tmp_path)
-
-
-def test_imports_run_one_way():
-    def imports(path):
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.Import):
-                yield from (alias.name.partition(".")[0] for alias in node.names)
-            elif isinstance(node, ast.ImportFrom) and not node.level:
-                yield node.module.partition(".")[0]
-
-    for path in [*ROOT.glob("model/*.py"), ROOT / "sizes.py"]:
-        assert set(imports(path)) - sys.stdlib_module_names <= {"torch"}, path
-    above = {"modal_app", "a100_train", "train", "prep", "tests", "benchmarks", "model", "sizes"}
-    for path in ROOT.glob("clanker/**/*.py"):
-        assert not above & set(imports(path)), path
-        assert ("modal" in imports(path)) == (path.name == "adapter.py"), path
 
 
 @pytest.mark.parametrize("name", COMMANDS)

@@ -7,8 +7,8 @@ import pytest
 from clanker.manifest import sha256_of_table
 from clanker.storage.run import RunFolder
 from tests.formats import releases
-from tests.support.commands import ROOT, STEP, WRITE, Command, before_call, clanker
-from tests.support.runs import flip_a_byte, last_step, status, steps_on_disk
+from tests.support.commands import OWN_CLOCK, ROOT, STEP, WRITE, Command, before_call, clanker
+from tests.support.runs import flip_a_byte, last_step, status, steps_on_disk, tensors
 
 FILES = [
     "manifest.json",
@@ -87,7 +87,7 @@ def test_the_two_newest_and_the_pre_decay_one_stay(train, run):
 
 
 def test_saves_also_follow_the_clock(train, run):
-    slow = before_call(STEP, "time.sleep(0.3)")
+    slow = OWN_CLOCK + before_call(STEP, "spend(0.3)")
     clanker(*train, "--ckpt-minutes", 0.004, "--stop-at-step", 4, hook=slow).ok()
     assert len(steps_on_disk(run)) == 2
 
@@ -170,20 +170,20 @@ def test_a_write_that_the_system_cuts_short_is_a_plain_failure(train, run):
     assert "Traceback" not in result.err
 
 
-def test_no_loaded_copy_outlives_loading(train, run, tmp_path):
-    count = (
-        "import gc; gc.collect()\n"
-        "held = [t for t in gc.get_objects() if isinstance(t, torch.Tensor) and t.ndim == 2]\n"
-        "storages = {t.data_ptr(): t.nbytes for t in held if t.is_floating_point()}\n"
+def test_a_resumed_run_holds_no_more_memory_than_a_new_one(train, run, tmp_path):
+    """No copy that was made for loading outlives it, and no file of the checkpoint stays mapped."""
+    hook = "profile = torch.autograd.profiler.profile(profile_memory=True).__enter__()\n"
+    hook += before_call(
+        "clanker.training.assembly:rehearse",
+        "profile.__exit__(None, None, None)\n"
+        "held = sum(event.self_cpu_memory_usage for event in profile.function_events)\n"
         "maps = open('/proc/self/maps').read().count('step-') if os.path.exists('/proc') else 0\n"
-        "print('held', sum(storages.values()), maps, flush=True); os._exit(0)"
+        "print(held, maps, flush=True); os._exit(0)",
     )
-    fresh = (
-        clanker(*train, "--ckpt-dir", tmp_path / "fresh", hook=before_call(STEP, count)).ok().out
-    )
+    fresh = clanker(*train, "--ckpt-dir", tmp_path / "fresh", hook=hook).ok().out
     clanker(*train, "--stop-at-step", 2).ok()
-    assert clanker(*train, hook=before_call(STEP, count)).ok().out == fresh
-    assert fresh.startswith("held")
+    assert clanker(*train, hook=hook).ok().out == fresh
+    assert int(fresh.split()[0]) >= sum(tensor.nbytes for tensor in tensors(run).values())
 
 
 def test_runs_and_data_of_format_1_keep_resuming(tmp_path):

@@ -173,3 +173,13 @@ KILL = "os.kill(os.getpid(), signal.SIGKILL)"
 WAIT_FOR_SAVES = before_call(
     "clanker.training.session:Session._step", "if args[0].leader: args[0].leader.saver.wait()"
 )
+
+EPOCH = 2e9
+# With this hook a command starts at EPOCH, and its clocks stand still until a later hook calls
+# `spend(seconds)`. How busy the machine is then changes nothing.
+OWN_CLOCK = (
+    f"import clanker\nclock = [{EPOCH}]\nclanker._STARTED = clock[0]\n"
+    "time.time = time.monotonic = lambda: clock[0]\n"
+    "import itertools; time.process_time = itertools.count(0, 1e9).__next__  # it is never paused\n"
+    "def spend(seconds): clock[0] += seconds\n"
+)

@@ -8,10 +8,12 @@ import time
 
 import pytest
 
+from clanker.processes import Overrun
 from clanker.storage.metrics import of_kind, read_metrics
 from clanker.storage.run import RunFolder
 from tests.support.commands import (
     KILL,
+    OWN_CLOCK,
     ROOT,
     STEP,
     WAIT_FOR_SAVES,
@@ -28,6 +30,9 @@ from tests.support.runs import last_step, logged, status, steps_on_disk
 REPO = "you/name"
 VALIDATION = "clanker.training.validation:Validator.measure"
 PAUSE = "os.kill(os.getpid(), signal.SIGSTOP)"
+HANG = "time.sleep(1000)"
+BOX_SECONDS = 20
+BOX = ["--hours", BOX_SECONDS / 3600]
 
 
 def gate_at(step, gate):
@@ -35,17 +40,6 @@ def gate_at(step, gate):
     return before_call(
         STEP, f"while calls == {step} and not Path('{gate}').exists(): time.sleep(0.01)"
     )
-
-
-def soon(**seconds):
-    """A hook that shortens what follows the end of the time box."""
-    lines = (f"Overrun.{name} = {value}\n" for name, value in seconds.items())
-    return "from clanker.processes import Overrun\n" + "".join(lines)
-
-
-def end_the_box_at(step):
-    find = "next(b for b in gc.get_objects() if type(b).__name__ == 'TimeBox')"
-    return before_call(STEP, f"if calls == {step}: import gc; {find}.deadline = time.time()")
 
 
 def test_no_thread_of_a_session_is_left_to_free_its_tensors_at_exit(train, hub):
@@ -184,7 +178,10 @@ def test_an_interrupted_validation_is_made_up_for(train, run, when):
 
 def test_a_hung_rank_ends_the_session_with_the_last_checkpoint_uploaded(train, run, hub):
     flags = ["--steps", 100, "--ckpt-every", 2, "--stall-minutes", 0.05, "--hf-repo", REPO]
-    hooks = {1: before_call(STEP, f"if calls == 9: {PAUSE}")}
+    hooks = {
+        0: OWN_CLOCK + before_call(STEP, "if calls == 9: spend(4)"),
+        1: OWN_CLOCK + before_call(STEP, f"if calls == 9: {PAUSE}"),
+    }
     leader, other = start_ranks(2, *train, *flags, hooks=hooks, env=hub.env())
     result = leader.wait()
     other.send(signal.SIGKILL)
@@ -194,23 +191,24 @@ def test_a_hung_rank_ends_the_session_with_the_last_checkpoint_uploaded(train, r
 
 
 def test_a_step_that_outlasts_the_box_is_abandoned(train, run, hub):
-    hook = (
-        soon(ABANDON=1) + before_call(STEP, "if calls == 5: time.sleep(1000)") + end_the_box_at(5)
-    )
-    result = clanker(*train, "--ckpt-every", 4, "--hf-repo", REPO, hook=hook, env=hub.env())
+    late = BOX_SECONDS + Overrun.ABANDON + 1
+    hook = OWN_CLOCK + before_call(STEP, f"if calls == 5: spend({late}); {HANG}")
+    result = clanker(*train, *BOX, "--ckpt-every", 4, "--hf-repo", REPO, hook=hook, env=hub.env())
     assert (result.code, hub.steps(REPO)) == (1, [4])
     assert "past the end of the time box" in result.err
 
 
 def test_a_last_save_that_hangs_does_not_outlive_the_box(train, run):
-    hook = soon(EXIT=2) + before_call(WRITE, "time.sleep(1000)") + end_the_box_at(3)
-    result = clanker(*train, hook=hook)
+    hook = OWN_CLOCK + before_call(STEP, f"if calls == 3: spend({BOX_SECONDS})")
+    hook += before_call(WRITE, f"spend({Overrun.EXIT + 1}); {HANG}")
+    result = clanker(*train, *BOX, hook=hook)
     assert result.code == 1 and "did not end with the time box" in result.err
 
 
 def test_a_start_up_that_outlasts_the_box_ends_well(train):
-    hook = soon(ABANDON=1) + before_call("clanker.training.assembly:rehearse", "time.sleep(1000)")
-    assert "ended in start-up" in clanker(*train, "--hours", 1e-6, hook=hook).ok().err
+    late = BOX_SECONDS + Overrun.ABANDON + 1
+    hook = OWN_CLOCK + before_call("clanker.training.assembly:rehearse", f"spend({late}); {HANG}")
+    assert "ended in start-up" in clanker(*train, *BOX, hook=hook).ok().err
 
 
 def is_stopped(pid):

@@ -8,6 +8,7 @@ import pytest
 
 from clanker.storage.run import RunFolder
 from tests.support.commands import (
+    OWN_CLOCK,
     ROOT,
     STEP,
     WRITE,
@@ -61,8 +62,8 @@ def test_a_signal_to_one_rank_stops_all_at_one_step(train, run):
 
 
 def test_a_skewed_clock_stops_all_at_one_step(train, run):
-    jump = "if calls == 5: import gc; [setattr(b, 'deadline', 0) for b in gc.get_objects() if type(b).__name__ == 'TimeBox']"  # noqa: E501
-    for result in finish(start_ranks(2, *train, *ENDLESS, hooks={1: before_call(STEP, jump)})):
+    hooks = {0: OWN_CLOCK, 1: OWN_CLOCK + before_call(STEP, "if calls == 5: spend(20)")}
+    for result in finish(start_ranks(2, *train, *ENDLESS, "--hours", 20 / 3600, hooks=hooks)):
         result.ok()
     assert steps_on_disk(run) == [5]
 

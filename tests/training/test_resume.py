@@ -8,7 +8,15 @@ import torch
 
 from clanker.recipe.files import read_recipe
 from clanker.storage.run import RunFolder
-from tests.support.commands import KILL, STEP, WAIT_FOR_SAVES, Command, before_call, clanker
+from tests.support.commands import (
+    KILL,
+    OWN_CLOCK,
+    STEP,
+    WAIT_FOR_SAVES,
+    Command,
+    before_call,
+    clanker,
+)
 from tests.support.runs import (
     assert_close_weights,
     documents,
@@ -155,11 +163,12 @@ def test_a_finished_run_goes_on_from_before_its_decay(train, run, twin):
 
 def test_an_hours_budget_anneals_to_its_end_across_time_boxes(train, run):
     hours = [*train[:-2], "--budget-hours", 3 / 3600]
-    clanker(*hours, "--stop-at-step", 3).ok()
+    hook = OWN_CLOCK + before_call(STEP, "spend(0.11)")
+    clanker(*hours, "--stop-at-step", 3, hook=hook).ok()
     assert 0 < status(run).progress < 1
-    clanker(*hours).ok()
+    clanker(*hours, hook=hook).ok()
     assert status(run).state == "finished"
-    assert sum(seconds for _, seconds in logged(run, "seconds")) == pytest.approx(3, abs=0.7)
+    assert sum(seconds for _, seconds in logged(run, "seconds")) == pytest.approx(3, abs=0.11)
 
 
 def test_a_second_trainer_is_refused_and_a_dead_one_blocks_nobody(train, run):

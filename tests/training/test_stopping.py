@@ -1,11 +1,19 @@
 import signal
-import time
 
 import pytest
 
 from clanker.recipe.schema import StepShape
 from clanker.training.timebox import TimeBox
-from tests.support.commands import STEP, WRITE, Command, before_call, clanker
+from tests.support.commands import (
+    EPOCH,
+    OWN_CLOCK,
+    STEP,
+    WAIT_FOR_SAVES,
+    WRITE,
+    Command,
+    before_call,
+    clanker,
+)
 from tests.support.runs import logged, status, steps_on_disk
 
 PHASES = {
@@ -43,12 +51,12 @@ def test_a_second_ctrl_c_exits_at_once(train, run):
 
 
 def test_the_time_box_leaves_room_for_a_slow_last_save(train, run):
-    slow = before_call(WRITE, "time.sleep(1)") + before_call(STEP, "time.sleep(0.05)")
-    began = time.time()
+    slow = OWN_CLOCK + WAIT_FOR_SAVES
+    slow += before_call(WRITE, "spend(1)") + before_call(STEP, "spend(0.05)")
     flags = ["--steps", 10**6, "--hours", 14 / 3600, "--ckpt-every", 2]
     assert "The time box is over" in clanker(*train, *flags, hook=slow).ok().out
     assert status(run).step == len(logged(run)) > 2
-    assert logged(run, "time")[-1][1] < began + 14 - 2
+    assert logged(run, "time")[-1][1] < EPOCH + 14 - 2
 
 
 def test_the_box_reserves_two_steps_and_what_it_is_told():
