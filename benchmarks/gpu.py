@@ -45,7 +45,7 @@ def ours(work: Workload, device: torch.device) -> Iterator[Figures]:
     precision = kernel_choice.choose_precision(major, None)[0]
     check = KernelCheck(work.config, device)
     wanted = kernel_choice.fastest_kernels(major, precision, compiled=device.type == "cuda")
-    network = random_network(work.config, device)
+    network = random_network(work.config, device, wanted.dtype)
     engine = Engine(network, recipe, check.available(wanted, major), check=check)
     for stage in sorted(recipe.stages, key=lambda stage: stage != work.main_stage):
         shape, batches = recipe.step_shape(stage), work.batches(stage, 1 + _TIMED_STEPS)

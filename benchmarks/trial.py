@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from clanker.data.folder import DataFolder
-from clanker.data.options import BUILTIN_SOURCE, PrepOptions
+from clanker.data.options import PrepOptions
 from clanker.data.shards import TokenStream
 from clanker.devices.kernel_choice import fastest_kernels, inference_kernels
 from clanker.evaluation.bound import EvalSet
@@ -39,11 +39,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def prepare_corpus(corpus: Path, out: Path, vocab_size: int) -> DataFolder:
-    """`corpus` holds the folders train/ and validation/, or is `builtin:python`."""
+    """`corpus` holds the folders train/ and validation/, or is a source that prep splits."""
     train, validation = str(corpus / "train"), str(corpus / "validation")
     wanted = PrepOptions((train,), val_source=validation, vocab_size=vocab_size)
-    if str(corpus) == BUILTIN_SOURCE:
-        wanted = PrepOptions((BUILTIN_SOURCE,), vocab_size=vocab_size)
+    if not Path(train).is_dir():
+        wanted = PrepOptions((str(corpus),), vocab_size=vocab_size)
     return prepare(out, PrepJob(wanted.with_defaults()))
 
 

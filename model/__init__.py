@@ -21,7 +21,6 @@ from .objectives.block import BlockDiffusion
 from .objectives.causal import Causal, causal_batch
 from .objectives.diffusion import Diffusion, diffusion_batch
 from .positions import stretch_positions
-from .projection import narrow_frozen_weights
 from .rope import frequencies
 
 __all__ = [
@@ -58,7 +57,6 @@ __all__ = [
     "initialize",
     "initialize_adapter",
     "is_adapter_weight",
-    "narrow_frozen_weights",
     "span_attention",
     "stretch_positions",
     "use_flash_3",

@@ -27,6 +27,13 @@ class NoisyStream:
     targets: Tensor  # [scored]
     weights: Tensor  # [scored], float64
     distilled: Tensor | None = None  # [scored]: the clean stream's share of each target
+    room: float = 1.0  # the length that compiled code takes it at, over the clean stream's
+
+    def padding(self, clean_count: int) -> int:
+        """The tokens that fill its room, in whole blocks."""
+        block_len = self.layout.block_len
+        blocks = max(int(self.room * clean_count) // block_len, len(self.tokens), 1)
+        return (blocks - len(self.tokens)) * block_len
 
     def part(self, start: int, stop: int, spans: Spans) -> "NoisyStream":
         """The blocks that begin from token `start` to `stop`. `spans` are those tokens' own."""
@@ -44,11 +51,10 @@ class NoisyStream:
         )
 
     def map(self, move: Move) -> "NoisyStream":
-        scoring = [move(tensor) for tensor in (self.scored, self.targets, self.weights)]
+        scored, targets, weights = map(move, (self.scored, self.targets, self.weights))
         distilled = None if self.distilled is None else move(self.distilled)
-        return NoisyStream(
-            move(self.tokens), self.layout.map(move), scoring[0], scoring[1], scoring[2], distilled
-        )
+        tokens, layout = move(self.tokens), self.layout.map(move)
+        return NoisyStream(tokens, layout, scored, targets, weights, distilled, self.room)
 
 
 @dataclass(frozen=True)
@@ -87,6 +93,20 @@ class Batch:
         noisy = self.noisy and self.noisy.part(0, len(self.tokens), spans)
         return replace(self, spans=spans, noisy=noisy)
 
+    @property
+    def noisy_share(self) -> float:
+        """The noisy stream's length, over the clean one's."""
+        return self.noisy.tokens.numel() / len(self.tokens) if self.noisy else 0.0
+
+    def with_room(self, room: float) -> "Batch":
+        """The same batch with that room for its noisy stream, less the blocks that overflow it."""
+        if (noisy := self.noisy) is None:
+            return self
+        if self.noisy_share > room:
+            kept = int(room * len(self.tokens)) // noisy.layout.block_len
+            noisy = noisy.part(0, int(noisy.layout.starts[kept]), self.spans)
+        return replace(self, noisy=replace(noisy, room=room))
+
     def scaled(self, factor: float) -> "Batch":
         """The same batch with its loss multiplied by `factor`."""
         noisy = self.noisy and replace(self.noisy, weights=self.noisy.weights * factor)
@@ -102,7 +122,10 @@ class Batch:
             return Batch(self.tokens, self.spans, *everywhere(len(self.tokens)))
         count = self.noisy.tokens.numel()
         distilled = None if self.noisy.distilled is None else torch.zeros(count)
-        noisy = NoisyStream(self.noisy.tokens, self.noisy.layout, *everywhere(count), distilled)
+        scored, targets, weights = everywhere(count)
+        noisy = replace(
+            self.noisy, scored=scored, targets=targets, weights=weights, distilled=distilled
+        )
         clean_count = len(self.tokens) if len(self.scored) else 0
         return Batch(self.tokens, self.spans, *everywhere(clean_count), noisy)
 

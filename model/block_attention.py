@@ -9,6 +9,7 @@ block. The flash kernel has no such mask, so for blocks of B the keys are taken 
 The two parts are joined by their log-sum-exps. Nothing in that is quadratic in memory.
 """
 
+import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
@@ -18,8 +19,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .attention import Attention, Spans, dense_attention, repeat_heads, span_attention
+from .attention import Spans, dense_attention, repeat_heads, span_attention
 from .flash import flash_backward, flash_forward, sdpa
+from .kernels import Kernels
+from .near_attention import Windows, near_backward, near_forward
 
 _FEWEST_CHUNK_TOKENS = 128
 _CHUNKS_PER_RUN = 4
@@ -36,9 +39,10 @@ class BlockLayout:
     runs: tuple[tuple[int, int, int], ...]  # each one's span's start, own start, and noisy tokens
     starts: Tensor  # [blocks], rising: the clean token that each block begins at
     span_starts: Tensor  # [blocks]
-    far_queries: Tensor  # indices of the noisy tokens that have far keys
-    far_keys: Tensor  # indices of those clean tokens, run after run
-    far_query_offsets: Tensor  # [runs with far keys + 1], int32
+    # Copies of the far keys, run after run, are needed only where a span has several runs.
+    far_keys: Tensor | None  # the indices of those copies among the clean tokens
+    # The flash kernel's spans, in int32. One without queries passes over keys that no run sees.
+    far_query_offsets: Tensor
     far_key_offsets: Tensor
     longest_far: tuple[int, int]  # queries and keys
 
@@ -53,19 +57,22 @@ class BlockLayout:
         sizes = firsts.diff(append=torch.tensor([len(starts)])) * block_len
         runs = torch.stack([span_starts[firsts], starts[firsts], sizes], dim=1).tolist()
 
-        key_counts = starts[firsts] - span_starts[firsts] + sizes - block_len
-        far = key_counts > 0
-        key_counts = key_counts[far]
-        query_counts = sizes[far].minimum(key_counts)  # a run's last ones
-        queries, keys = Spans.of(query_counts), Spans.of(key_counts)
-        first_queries = (firsts * block_len + sizes)[far] - query_counts
+        first_keys = span_starts[firsts]
+        key_counts = starts[firsts] - first_keys + sizes - block_len
+        if first_keys.diff().all():
+            edges = torch.stack([first_keys, first_keys + key_counts], dim=1).flatten()
+            keys = Spans.of(edges.diff(prepend=offsets[:1], append=offsets[-1:]))
+            queries = Spans.of(F.pad(F.pad(sizes[:, None], (1, 0)).flatten(), (0, 1)))
+            far_keys = None
+        else:
+            queries, keys = Spans.of(sizes), Spans.of(key_counts)
+            far_keys = first_keys.repeat_interleave(key_counts) + keys.positions
         return cls(
             block_len,
             tuple(map(tuple, runs)),
             starts,
             span_starts,
-            first_queries.repeat_interleave(query_counts) + queries.positions,
-            span_starts[firsts][far].repeat_interleave(key_counts) + keys.positions,
+            far_keys,
             queries.offsets,
             keys.offsets,
             (max(queries.lengths, default=0), max(keys.lengths, default=0)),
@@ -97,16 +104,27 @@ class BlockLayout:
 
 
 def block_attention(
-    layout: BlockLayout, clean_count: int, like: Attention, dtype: torch.dtype
+    layout: BlockLayout, clean_count: int, padding: int, kernels: Kernels
 ) -> BlockAttend:
-    """The form that goes with the clean stream's attention, `like`. All layers share it."""
-    if not layout.runs:
-        return lambda q, k, v, *_: q + repeat_heads(k + v, q.shape[1])  # empty, with a gradient
-    if like is dense_attention:
-        return lambda *tensors: _dense(layout, *tensors)
-    if like is span_attention:
-        return _MaskedAttention(layout, clean_count, dtype)
-    return lambda *tensors: _FlashAttention.apply(layout, *tensors)
+    """The form that goes with the clean stream's attention. All layers share it.
+
+    The noisy stream ends with `padding` tokens, in whole blocks, which no other token sees.
+    """
+    attend: BlockAttend
+    if not layout.runs:  # nothing but padding, with a gradient
+        return lambda q, k, v, *_: q + repeat_heads(k + v, q.shape[1])
+    if kernels.attention is dense_attention:
+        attend = functools.partial(_dense, layout)
+    elif kernels.attention is span_attention:
+        attend = _MaskedAttention(layout, clean_count, kernels.dtype)
+    else:
+        return functools.partial(_FlashAttention.apply, _Parts.of(layout, padding, kernels))
+
+    def attend_unpadded(q: Tensor, k: Tensor, v: Tensor, *clean: Tensor) -> Tensor:
+        out = attend(q[:-padding], k[:-padding], v[:-padding], *clean)
+        return F.pad(out, (0, 0, 0, 0, 0, padding))
+
+    return attend_unpadded if padding else attend
 
 
 def _dense(
@@ -167,106 +185,68 @@ def _mask(
     return torch.zeros(allowed.shape, dtype=dtype, device=device).masked_fill_(~allowed, -torch.inf)
 
 
+@dataclass(frozen=True)
+class _Parts:
+    """What the two parts need of a layout. A block of padding sees only itself."""
+
+    layout: BlockLayout
+    kernels: Kernels
+    windows: Windows
+    far_spans: dict[str, Any]
+
+    @classmethod
+    def of(cls, layout: BlockLayout, padding: int, kernels: Kernels) -> "_Parts":
+        block_len, key_offsets = layout.block_len, layout.far_key_offsets
+        starts, span_starts = (
+            F.pad(x, (0, padding // block_len)) for x in (layout.starts, layout.span_starts)
+        )
+        far_spans = {
+            "q_offsets": F.pad(layout.far_query_offsets, (0, 1), value=len(starts) * block_len),
+            "k_offsets": torch.cat([key_offsets, key_offsets[-1:]]),
+            "longest_q": max(layout.longest_far[0], padding),
+            "longest_k": layout.longest_far[1],
+            "causal": True,
+        }
+        return cls(layout, kernels, Windows.of(starts, span_starts, block_len), far_spans)
+
+    def far(self, clean: Tensor) -> Tensor:
+        return clean if self.layout.far_keys is None else clean[self.layout.far_keys]
+
+    def clean_gradient(self, clean: Tensor, far_grad: Tensor, near_grad: Tensor) -> Tensor:
+        if self.layout.far_keys is not None:
+            far_grad = torch.zeros_like(clean).index_add_(0, self.layout.far_keys, far_grad)
+        earlier = self.windows.earlier[: len(self.layout.starts)].flatten()
+        return far_grad.index_add_(0, earlier, near_grad[: len(earlier)])
+
+
 class _FlashAttention(torch.autograd.Function):
     """The kernel's backward pass drops the log-sum-exp's gradient, so the join is differentiated
     here: each part is handed the joined output and log-sum-exp, as if it were the whole.
     """
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        layout: BlockLayout,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        clean_k: Tensor,
-        clean_v: Tensor,
-    ) -> Tensor:
-        near = _Near(layout, q, k, v, clean_k, clean_v)
-        lse = near.flat(near.scores.logsumexp(dim=-1, keepdim=True))  # [tokens, heads, 1]
-        far_part = torch.zeros(q.shape, device=q.device)
-        if len(far := layout.far_queries):
-            far_out, far_lse = flash_forward(*_far(layout, q, clean_k, clean_v), **_spans(layout))
-            far_lse = far_lse.T[..., None]
-            joined = torch.logaddexp(lse[far], far_lse)
-            lse[far], far_part[far] = joined, far_out * (far_lse - joined).exp()
-        weights = (near.scores - near.blocked(lse)).exp()
-        out = (far_part + near.flat(weights.to(v.dtype) @ near.v)).to(q.dtype)
-        ctx.layout = layout
-        ctx.save_for_backward(q, k, v, clean_k, clean_v, out, lse)
+    def forward(ctx: Any, parts: _Parts, *tensors: Tensor) -> Tensor:
+        q, k, v, clean_k, clean_v = (x.detach() for x in tensors)
+        far = flash_forward(q, parts.far(clean_k), parts.far(clean_v), **parts.far_spans)
+        out, lse, weights = parts.kernels.fuse(near_forward)(
+            parts.windows, q, (k, clean_k), (v, clean_v), *far
+        )
+        ctx.parts = parts
+        ctx.save_for_backward(*tensors, out, lse, *weights)
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        layout, (q, k, v, clean_k, clean_v, out, lse) = ctx.layout, ctx.saved_tensors
-        near = _Near(layout, q, k, v, clean_k, clean_v)
-        weights, near_grad = (near.scores - near.blocked(lse)).exp(), near.blocked(grad)
-        mean = near.blocked((grad.float() * out).sum(dim=-1, keepdim=True))
-        grad_scores = (weights * (near_grad @ near.v.mT - mean) * near.scale).to(q.dtype)
-        grad_q = near.flat(grad_scores @ near.k)
-        grad_k, grad_clean_k = near.scatter(grad_scores.mT @ near.q, clean_k)
-        grad_v, grad_clean_v = near.scatter(weights.to(q.dtype).mT @ near_grad, clean_v)
-        if len(far := layout.far_queries):
-            far_q, far_k, far_v = flash_backward(
-                grad[far],
-                *_far(layout, q, clean_k, clean_v),
-                out[far],
-                lse[far, :, 0].T,
-                **_spans(layout),
-            )
-            grad_q = grad_q.index_add(0, far, far_q)
-            grad_clean_k.index_add_(0, layout.far_keys, far_k.float())
-            grad_clean_v.index_add_(0, layout.far_keys, far_v.float())
-        return None, grad_q, grad_k, grad_v, grad_clean_k.to(k.dtype), grad_clean_v.to(v.dtype)
-
-
-def _far(layout: BlockLayout, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    return q[layout.far_queries], k[layout.far_keys], v[layout.far_keys]
-
-
-def _spans(layout: BlockLayout) -> dict[str, Any]:
-    return {
-        "q_offsets": layout.far_query_offsets,
-        "k_offsets": layout.far_key_offsets,
-        "longest_q": layout.longest_far[0],
-        "longest_k": layout.longest_far[1],
-        "causal": True,
-    }
-
-
-class _Near:
-    """The near part as batched products, on tensors of [blocks, heads, tokens, head_dim]."""
-
-    def __init__(
-        self, layout: BlockLayout, q: Tensor, k: Tensor, v: Tensor, clean_k: Tensor, clean_v: Tensor
-    ) -> None:
-        self._block_len, self.scale = layout.block_len, q.shape[-1] ** -0.5
-        back = torch.arange(1 - layout.block_len, 0, device=q.device)
-        earlier = layout.starts[:, None] + back  # [blocks, block_len - 1]
-        self._earlier = earlier.clamp(min=0).flatten()
-        self.q = self.blocked(q)
-        self.k, self.v = self._gather(k, clean_k), self._gather(v, clean_v)
-
-        within = torch.arange(layout.block_len, device=q.device)
-        is_far = back <= within[:, None] - layout.block_len
-        hidden = is_far | (earlier < layout.span_starts[:, None])[:, None, None]
-        scores = self.q.float() @ self.k.float().mT * self.scale
-        self.scores = scores.masked_fill(F.pad(hidden, (0, layout.block_len)), -torch.inf)
-
-    def blocked(self, x: Tensor) -> Tensor:
-        return x.unflatten(0, (-1, self._block_len)).transpose(1, 2)
-
-    def flat(self, x: Tensor) -> Tensor:
-        return x.transpose(1, 2).flatten(0, 1)
-
-    def _gather(self, noisy: Tensor, clean: Tensor) -> Tensor:
-        blocks, heads = self.q.shape[:2]
-        parts = (repeat_heads(x, heads) for x in (clean[self._earlier], noisy))
-        return torch.cat([x.unflatten(0, (blocks, -1)) for x in parts], dim=1).transpose(1, 2)
-
-    def scatter(self, grad: Tensor, clean: Tensor) -> tuple[Tensor, Tensor]:
-        """The gradient of `_gather`: the noisy tensor's, and the clean one's in fp32."""
-        grad = grad.unflatten(1, (clean.shape[1], -1)).sum(dim=2)
-        earlier, own = grad.split([self._block_len - 1, self._block_len], dim=2)
-        total = torch.zeros(clean.shape, device=clean.device)
-        return self.flat(own), total.index_add_(0, self._earlier, self.flat(earlier).float())
+        parts, with_clean = ctx.parts, any(ctx.needs_input_grad[-2:])
+        q, k, v, clean_k, clean_v, out, lse, *weights = (x.detach() for x in ctx.saved_tensors)
+        far_q, far_k, far_v = flash_backward(
+            grad, q, parts.far(clean_k), parts.far(clean_v), out, lse, **parts.far_spans
+        )
+        grad_q, grads_k, grads_v = parts.kernels.fuse(near_backward)(
+            parts.windows, grad, q, (k, clean_k), (v, clean_v), out, weights, far_q, with_clean
+        )
+        grad_clean_k = grad_clean_v = None
+        if with_clean:
+            grad_clean_k = parts.clean_gradient(clean_k, far_k, grads_k[1])
+            grad_clean_v = parts.clean_gradient(clean_v, far_v, grads_v[1])
+        return None, grad_q, grads_k[0], grads_v[0], grad_clean_k, grad_clean_v

@@ -17,6 +17,8 @@ _INDUCTOR_OPTIONS: dict[str, Any] = {
     "pattern_matcher": False,
     # At the default, RoPE's gradient is written to memory in fp32 and read back by the norm's.
     "realize_reads_threshold": 8,
+    # A sum over a block's keys is then written out, and is part of an elementwise kernel.
+    "unroll_reductions_threshold": 17,
 }
 
 

@@ -53,15 +53,22 @@ class Network(nn.Module):
         """
         with torch.device("meta"):
             network = cls(config)
-        for module in network.modules():
-            if isinstance(module, Projection):
-                module.weight.data = module.weight.data.to(projections)
+        narrow = {id(each.weight) for each in network.modules() if isinstance(each, Projection)}
         blanks = {
-            name: torch.empty(weight.shape, dtype=weight.dtype, device=device)
+            name: torch.empty(
+                weight.shape,
+                dtype=projections if id(weight) in narrow else weight.dtype,
+                device=device,
+            )
             for name, weight in network.named_parameters()
         }
         network.load_state_dict(blanks, assign=True)
         return network
+
+    @classmethod
+    def to_train(cls, config: NetworkConfig, device: torch.device, dtype: torch.dtype) -> "Network":
+        """An empty one for products in `dtype`, which is all that frozen projections need."""
+        return cls.empty(config, device, dtype if config.adapter_rank else torch.float32)
 
     @property
     def head(self) -> Tensor:
@@ -129,13 +136,11 @@ class Network(nn.Module):
         stream: NoisyStream,
         kernels: Kernels,
     ) -> tuple[Tensor, Tensor]:
-        # Compiled, the noisy stream is padded to the clean one's length, so its shape never varies.
-        count = stream.tokens.numel()
-        padding = max(len(clean) - count, 0) if kernels.compiler else 0
+        padding = stream.padding(len(clean)) if kernels.compiler else 0
         noisy = self._embed(F.pad(stream.tokens.flatten(), (0, padding)), noisy=True)
         positions = F.pad(stream.layout.positions(spans), (0, padding))
         noisy_angles = self._rotations(positions, noisy.dtype)
-        attend_blocks = block_attention(stream.layout, len(clean), kernels.attention, kernels.dtype)
+        attend_blocks = block_attention(stream.layout, len(clean), padding, kernels)
         gate = self.config.adapter_rank > 0
 
         def layer(block: Block, clean: Tensor, noisy: Tensor) -> tuple[Tensor, Tensor]:
@@ -146,10 +151,7 @@ class Network(nn.Module):
                 return kernels.attention(q, k, v, spans)
 
             def attend_noisy(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-                if not padding:
-                    return attend_blocks(q, k, v, *context)
-                out = attend_blocks(q[:count], k[:count], v[:count], *context)
-                return F.pad(out, (0, 0, 0, 0, 0, padding))
+                return attend_blocks(q, k, v, *context)
 
             clean = block(clean, *angles, attend_clean, kernels)
             return clean, block(noisy, *noisy_angles, attend_noisy, kernels, gate)

@@ -27,10 +27,3 @@ class Projection(nn.Linear):
         if isinstance(gate, Tensor):
             low_rank = low_rank * gate
         return out + F.linear(low_rank, self.adapter_out.to(x.dtype))
-
-
-def narrow_frozen_weights(network: nn.Module, dtype: torch.dtype) -> None:
-    """Hold the projections' frozen weights in the type of their products, which need no more."""
-    for module in network.modules():
-        if isinstance(module, Projection) and not module.weight.requires_grad:
-            module.weight = nn.Parameter(module.weight.to(dtype), requires_grad=False)

@@ -27,7 +27,7 @@ def main() -> None:
     workloads = ["08b", "blocks", "convert"]
     options.add_argument("--workloads", nargs="+", choices=NAMES, default=workloads)
     options.add_argument(
-        "--corpus", type=Path, help="also train a narrow model on it; it has train/ and validation/"
+        "--corpus", type=Path, help="also train a narrow model on this folder of text"
     )
     options.add_argument(
         "--python",
@@ -49,7 +49,7 @@ def main() -> None:
     )
     with tempfile.TemporaryDirectory() as scratch:
         data_dir = Path(scratch, "data")
-        if asked.corpus:  # here, where the tokenizers are installed
+        if asked.corpus:  # here, where prep's packages are installed
             from benchmarks.trial import prepare_corpus
 
             prepare_corpus(asked.corpus, data_dir, _VOCAB_SIZE)

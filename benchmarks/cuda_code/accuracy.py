@@ -1,4 +1,4 @@
-"""A workload's block and head at their real widths, interpreted, against uncompiled fp32.
+"""A block, the head and block attention at real widths, interpreted, against uncompiled fp32.
 
 Both sides get the same inputs and the same incoming gradient. An error is the largest difference in
 an output or a gradient, over the largest value of the reference's.
@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from clanker.model.block_attention import BlockLayout, block_attention  # type: ignore
 from clanker.model.head import Teacher, chunk_rows, weighted_loss  # type: ignore
 from clanker.model.rope import frequencies, rotations  # type: ignore
 from torch import Tensor
@@ -19,16 +20,19 @@ from torch import Tensor
 from benchmarks.cuda_code.emitting import emit_cuda_code
 from benchmarks.cuda_code.fake_card import FakeCard, pretend
 from benchmarks.cuda_code.interpreter import Interpreter
+from benchmarks.flash_stand_in import flash_on_cpu
 from benchmarks.rounding import ProductsInFp32, attention_in_fp32
 from benchmarks.workload import Workload
 from clanker.devices.kernel_check import random_network
 from clanker.devices.kernel_choice import fastest_kernels
-from clanker.model import Kernels, Network, Spans, narrow_frozen_weights
+from clanker.model import Kernels, Network, Spans
 
 CPU = torch.device("cpu")
 # From 4,096 tokens on, inductor sums a norm's two gradients in one kernel, as it does in training.
 _SPAN_LENGTHS = (1, 67, 188, 768, 1024, 2048)
 _FROZEN_SPAN_LENGTHS = (1, 67, 188)  # a frozen norm has only one gradient
+_BLOCK_LEN, _PADDING = 8, 16
+_BLOCK_STARTS = (*range(1, 68, _BLOCK_LEN), *range(73, 256, _BLOCK_LEN))  # in those spans
 
 
 def errors(card: FakeCard, names: list[str], scratch: Path) -> dict[str, Any]:
@@ -39,11 +43,10 @@ def errors(card: FakeCard, names: list[str], scratch: Path) -> dict[str, Any]:
     found = {}
     for config in {Workload.named(name).with_layers(1).config: None for name in names}:
         torch.manual_seed(0)
-        network = random_network(config, CPU)
-        narrow_frozen_weights(network, kernels.dtype)
-        for part in (_block, _head):
+        network = random_network(config, CPU, kernels.dtype)
+        for part in (_block, _head, _block_attention):
             run = part(network)
-            with ProductsInFp32():
+            with ProductsInFp32(), flash_on_cpu():
                 results = run(kernels)
             for name, expected in run(Kernels()).items():
                 error = float((results[name] - expected).abs().max() / expected.abs().max())
@@ -90,8 +93,29 @@ def _head(network: Network) -> Callable[[Kernels], dict[str, Tensor]]:
     return run
 
 
-def _bf16_numbers(rows: int, columns: int) -> Tensor:
-    return torch.randn(rows, columns).bfloat16().float()
+def _block_attention(network: Network) -> Callable[[Kernels], dict[str, Tensor]]:
+    config, spans = network.config, Spans.of(_FROZEN_SPAN_LENGTHS, causal=True)
+    layout = BlockLayout.of(torch.tensor(_BLOCK_STARTS), _BLOCK_LEN, spans)
+    noisy_count, clean_count = len(_BLOCK_STARTS) * _BLOCK_LEN + _PADDING, len(spans.positions)
+    q, incoming = (_bf16_numbers(noisy_count, config.n_heads, config.head_dim) for _ in range(2))
+    leaves = {"the noisy queries": q.requires_grad_()}
+    for stream, count in (("noisy", noisy_count), ("clean", clean_count)):
+        for name in ("keys", "values"):
+            leaf = _bf16_numbers(count, config.n_kv_heads, config.head_dim)
+            is_frozen = stream == "clean" and config.adapter_rank > 0
+            leaves[f"the {stream} {name}"] = leaf.requires_grad_(not is_frozen)
+
+    def run(kernels: Kernels) -> dict[str, Tensor]:
+        attend = block_attention(layout, clean_count, _PADDING, kernels)
+        out = attend(*(leaf.to(kernels.dtype) for leaf in leaves.values()))[:-_PADDING].float()
+        loss = (out * incoming[:-_PADDING]).sum()
+        return {"block attention's output": out.detach(), **_gradients(loss, leaves)}
+
+    return run
+
+
+def _bf16_numbers(*shape: int) -> Tensor:
+    return torch.randn(shape).bfloat16().float()
 
 
 def _gradients(loss: Tensor, leaves: dict[str, Tensor]) -> dict[str, Tensor]:

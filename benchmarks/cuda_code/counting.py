@@ -85,7 +85,8 @@ def _block_traffic(work: Workload, kernels: Kernels, fit: MicroBatching, ledger:
 
 
 def _engine(work: Workload, kernels: Kernels, fit: MicroBatching) -> Engine:
-    network, shape = Network.empty(work.config, META), work.recipe.step_shape(work.main_stage)
+    network = Network.to_train(work.config, META, kernels.dtype)
+    shape = work.recipe.step_shape(work.main_stage)
     engine = Engine(network, work.recipe, replace(kernels, recompute=fit.recompute))
     engine.fits[shape.rows, shape.row_len] = fit
     return engine

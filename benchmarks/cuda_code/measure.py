@@ -36,6 +36,10 @@ def measure(asked: argparse.Namespace, data_dir: Path | None) -> dict[str, Any]:
         ratios = (each["memory_estimate_ratio"] for each in counts)
         summary["elementwise_gb"] = max(each["elementwise_gb"] for each in counts)
         summary["memory_estimate_ratio"] = max(ratios, key=lambda ratio: abs(ratio - 1))
+        for name in ("blocks", "convert"):
+            if name in asked.workloads:
+                moved = (results[name]["elementwise_gb"] for results in by_card.values())
+                summary[f"{name}_elementwise_gb"] = max(moved)
     if data_dir is not None:
         summary["training"] = _with_card(asked.cards[-1], "Training", train, data_dir)
     return {**summary, **by_card, "torch": torch.__version__}

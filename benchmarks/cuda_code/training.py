@@ -1,9 +1,9 @@
 """A narrow model's real optimizer steps on real text, interpreted, beside the same steps in fp32.
 
-It goes through every stage of `tiny`'s recipe, and through the start-up check.
+It goes through every stage of `tiny`'s recipes, and through the rehearsals and the start-up check.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +12,34 @@ import torch
 from benchmarks.cuda_code.emitting import emit_cuda_code
 from benchmarks.cuda_code.fake_card import FakeCard, pretend
 from benchmarks.cuda_code.interpreter import Interpreter
+from benchmarks.flash_stand_in import flash_on_cpu
 from benchmarks.rounding import ProductsInFp32
 from clanker.data.folder import DataFolder
 from clanker.devices.kernel_check import KernelCheck
 from clanker.devices.kernel_choice import fastest_kernels
-from clanker.model import Kernels, Network, initialize, span_attention
+from clanker.model import Kernels, Network, Objective, initialize
 from clanker.recipe.options import RecipeOptions
 from clanker.recipe.resolve import new_recipe
+from clanker.recipe.schema import Recipe
 from clanker.training.batches import Batches
 from clanker.training.engine import Engine
 from clanker.weights.loading import network_config
+from clanker.weights.objectives import objective_of
 
 CPU = torch.device("cpu")
+RECIPES = ("default", "blocks")
 _STEPS = 40
 _NARROW = RecipeOptions("tiny", d_model=96, n_heads=2, n_layers=2, d_ff=256, batch=4)
+
+
+@dataclass(frozen=True)
+class Trained:
+    """What sampling token ids needs, and the loss of each step."""
+
+    network: Network
+    objective: Objective  # of its last stage
+    recipe: Recipe
+    losses: list[float]
 
 
 def train(card: FakeCard, data_dir: Path, scratch: Path) -> dict[str, Any]:
@@ -34,27 +48,30 @@ def train(card: FakeCard, data_dir: Path, scratch: Path) -> dict[str, Any]:
     emit_cuda_code(CPU, interpreter.launch)
     # So small a model would otherwise not get the fused reductions that a real size gets.
     torch._inductor.config.triton.mix_order_reduction_non_strict_mode = True
-    fastest = fastest_kernels(card.major, "bf16", compiled=True)
-    data = DataFolder.open(data_dir)
-    with ProductsInFp32():
-        losses = _losses(data, replace(fastest, attention=span_attention))
-    expected = _losses(data, Kernels())
-    gaps = torch.tensor(losses) - torch.tensor(expected)
-    return {
-        "losses": [round(loss, 4) for loss in losses],
-        "reference_losses": [round(loss, 4) for loss in expected],
-        "largest_loss_gap": float(gaps.abs().max()),
-        "kernels_launched": interpreter.launches,
-        "mix_order_kernels_run": interpreter.mix_order_kernels,
-    }
+    data, results = DataFolder.open(data_dir), {}
+    for name in RECIPES:
+        launched_before = interpreter.launches
+        with ProductsInFp32(), flash_on_cpu():
+            trained = train_narrow(name, data, fastest_kernels(card.major, "bf16", compiled=True))
+        expected = train_narrow(name, data, Kernels()).losses
+        gaps = torch.tensor(trained.losses) - torch.tensor(expected)
+        results[name] = {
+            "losses": [round(loss, 4) for loss in trained.losses],
+            "reference_losses": [round(loss, 4) for loss in expected],
+            "largest_loss_gap": float(gaps.abs().max()),
+            "kernels_launched": interpreter.launches - launched_before,
+        }
+    return {**results, "mix_order_kernels_run": interpreter.mix_order_kernels}
 
 
-def _losses(data: DataFolder, kernels: Kernels) -> list[float]:
-    recipe, meta = new_recipe(_NARROW), data.meta
+def train_narrow(recipe_name: str, data: DataFolder, kernels: Kernels) -> Trained:
+    recipe, meta = new_recipe(replace(_NARROW, recipe=recipe_name)), data.meta
     config = network_config(recipe.model, meta.vocab_size, meta.mask_id)
     network = initialize(Network.empty(config, CPU), recipe.optimizer.init, recipe.seed)
     engine = Engine(network, recipe, kernels, check=KernelCheck(config, CPU))
     batches = Batches(recipe, data.stream("train"), meta.mask_id, meta.eot_id)
+    for shape, stage in {recipe.step_shape(stage): stage for stage in recipe.stages}.items():
+        engine.rehearse(batches.draw(stage, 0, 0), shape)
     losses, rows = [], 0
     for step in range(_STEPS):
         stage, lr_scale = recipe.stage_at(step / _STEPS), recipe.lr_scale(step / _STEPS)
@@ -63,4 +80,5 @@ def _losses(data: DataFolder, kernels: Kernels) -> list[float]:
         rows += shape.rows
     if engine.fallbacks:
         raise RuntimeError(f"The emitted kernels failed the start-up check: {engine.fallbacks}")
-    return losses
+    objective = objective_of(recipe.stages[-1], meta.mask_id, meta.eot_id)
+    return Trained(network, objective, recipe, losses)

@@ -23,7 +23,6 @@ from clanker.model import (
     Network,
     NetworkConfig,
     has_flash_3,
-    narrow_frozen_weights,
     span_attention,
     use_flash_3,
 )
@@ -33,14 +32,16 @@ _LOSS_SCALE = 1024.0  # keeps fp16 gradients above underflow
 _UNCOMPILED_TOKENS = 4096  # at once, since uncompiled code takes much more memory
 
 
-def random_network(config: NetworkConfig, device: torch.device) -> Network:
+def random_network(
+    config: NetworkConfig, device: torch.device, dtype: torch.dtype = torch.float32
+) -> Network:
     """Weights of a working scale everywhere. A run's own start has zeros, which hide errors."""
-    network = Network.empty(config, device)
+    network = Network.to_train(config, device, dtype)
     generator = torch.Generator(device).manual_seed(0)
     with torch.no_grad():
         for weight in network.parameters():
             mean, std = (1.0, 0.2) if weight.ndim == 1 else (0.0, weight.shape[1] ** -0.5)
-            weight.normal_(mean, std, generator=generator)
+            weight.copy_(weight.float().normal_(mean, std, generator=generator))
     return network
 
 
@@ -85,7 +86,7 @@ class KernelCheck:
 
     def checked(self, kernels: Kernels, batch: Batch, shape: Hashable) -> Kernels:
         """`kernels`, less whatever fails or gives wrong numbers. Each `shape` is checked once."""
-        key = (shape, len(batch.tokens), batch.spans.causal, batch.noisy is None)
+        key = (shape, len(batch.tokens), batch.spans.causal, batch.noisy and batch.noisy.room)
         if (kernels, key) in self._seen or replace(kernels, recompute=False) == Kernels():
             return kernels
         try:
@@ -106,8 +107,7 @@ class KernelCheck:
 
     def _candidates(self, kernels: Kernels, batch: Batch) -> Iterator[Kernels]:
         """Ever plainer kernels, until some agree with the reference."""
-        network = random_network(replace(self.config, n_layers=1), self.device)
-        narrow_frozen_weights(network, kernels.dtype)
+        network = random_network(replace(self.config, n_layers=1), self.device, kernels.dtype)
         in_parts = [batch.part(*edges) for edges in batch.parts(_UNCOMPILED_TOKENS)]
         with tf32_products(self.device, allowed=False):
             expected = _loss_and_gradients(network, in_parts, Kernels())

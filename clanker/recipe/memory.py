@@ -54,8 +54,13 @@ class Memory:
         return bool(self.recipe.adapter_rank)
 
     @property
+    def _block_len(self) -> int:
+        stages = [stage for stage in self.recipe.stages if stage.objective == "block"]
+        return max((stage.block_len or 8 for stage in stages), default=0)
+
+    @property
     def _streams(self) -> int:
-        return 2 if any(stage.objective == "block" for stage in self.recipe.stages) else 1
+        return 2 if self._block_len else 1
 
     @property
     def _residual_bytes(self) -> int:
@@ -89,9 +94,10 @@ class Memory:
             kept += narrow * (normed + 3 * shape.d_ff)
         else:  # each norm also keeps its input and its output in fp32, and SiLU its output
             kept += (16 + 2 * narrow) * shape.d_model + 8 * normed + 4 * narrow * shape.d_ff
+        near = narrow * shape.n_heads * 2 * self._block_len  # block attention's nearest weights
         if self._is_frozen:  # the clean stream has no gradient, and keeps only keys and values
-            return kept + 2 * narrow * keys
-        return self._streams * kept
+            return kept + near + 2 * narrow * keys
+        return self._streams * kept + near
 
     def _at_head(self, tokens: int) -> int:
         width, narrow = self.recipe.model.d_model, self.number_bytes

@@ -132,7 +132,7 @@ def build_engine(
         *(ranks.count, device.type, precision, reason),
         "compiled" if kernels.compiler else "uncompiled",
     )
-    network = Network.empty(config, device)
+    network = Network.to_train(config, device, kernels.dtype)
     engine = Engine(network, run.recipe, kernels, ranks, options.micro_batch, check)
     if ranks.leads:
         _set_weights(engine, run)

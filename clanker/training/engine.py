@@ -17,7 +17,7 @@ from clanker.devices.kernel_check import KernelCheck
 from clanker.devices.kernel_choice import tf32_products
 from clanker.errors import ClankerError, summary_of
 from clanker.log import log
-from clanker.model import Batch, Kernels, Network, narrow_frozen_weights
+from clanker.model import Batch, Kernels, Network
 from clanker.recipe.memory import Memory, MicroBatching
 from clanker.recipe.schema import Recipe, StepShape
 from clanker.storage.tensors import named_weights
@@ -28,6 +28,9 @@ from clanker.training.state import TrainingState
 _CPU_TOKENS = 4096  # more only falls out of the caches
 _FIRST_LOSS_SCALE = 2.0**16
 _LOSS_SCALE_GROWS_AFTER = 200
+_ROOM_MARGINS = (1.25, 2.0)  # over the mean length of the noisy stream
+_ROOM_STEPS = 16
+_LARGEST_SMALL_ROOM = 0.8  # a larger one saves too little to compile for
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,17 @@ class Outcome:
     @property
     def skipped(self) -> bool:
         return not math.isfinite(self.grad_norm)
+
+
+def rooms_for(noisy_share: float) -> list[float]:
+    """The lengths to compile a noisy stream at, as shares of the clean one's, the largest first.
+
+    Only answers are copied into it, so on conversations it is far shorter than the clean one.
+    """
+    rooms = {
+        math.ceil(noisy_share * margin * _ROOM_STEPS) / _ROOM_STEPS for margin in _ROOM_MARGINS
+    }
+    return [1.0, *sorted((room for room in rooms if 0 < room <= _LARGEST_SMALL_ROOM), reverse=True)]
 
 
 class Engine:
@@ -56,12 +70,10 @@ class Engine:
         self.network, self.kernels, self._recipe, self._ranks = network, kernels, recipe, ranks
         self._micro_batch, self._check = micro_batch, check
         self.device = network.head.device
-        is_narrow = kernels.dtype.itemsize == 2
-        if is_narrow:
-            narrow_frozen_weights(network, kernels.dtype)
-        muon_dtype = kernels.dtype if is_narrow else network.head.dtype
+        muon_dtype = kernels.dtype if kernels.dtype.itemsize == 2 else network.head.dtype
         self.optimizer = Optimizer(network, recipe.optimizer, ranks, muon_dtype)
         self.fits: dict[tuple[int, int], MicroBatching] = {}
+        self._rooms: dict[StepShape, list[float]] = {}
         self._loss_scale = _FIRST_LOSS_SCALE if kernels.dtype == torch.float16 else 1.0
         self._parallel: torch.nn.parallel.DistributedDataParallel | None = None
         self._trainable = [weight for weight in network.parameters() if weight.requires_grad]
@@ -92,7 +104,11 @@ class Engine:
             )
 
     def rehearse(self, batch: Batch, shape: StepShape) -> None:
-        """One micro-batch at its worst, with every position scored. No weight changes."""
+        """One micro-batch at its worst, with every position scored. No weight changes.
+
+        `batch` also decides the lengths of noisy stream that are compiled, and each is tried.
+        """
+        self._rooms[shape] = rooms_for(batch.noisy_share)
         batch = batch.costliest(target=int(self.network.config.mask_id == 0))
         try:
             self._gradients(batch, shape, rehearsal=True)
@@ -170,16 +186,25 @@ class Engine:
     def _check_kernels(self, batch: Batch, shape: StepShape) -> None:
         if self._check is None:
             return
+        for trial in self._trials(batch, shape):
+            kernels = replace(self.kernels, recompute=self.micro_batching(shape).recompute)
+            checked = self._check.checked(kernels, trial, shape)
+            self.kernels = replace(checked, recompute=self.kernels.recompute)
+            if checked.compiler != kernels.compiler:  # uncompiled, a token takes more memory
+                self.fits.clear()
+                return
+
+    def _trials(self, batch: Batch, shape: StepShape) -> list[Batch]:
+        """The first micro-batch, in each shape that a micro-batch can have."""
         first = next(self._micro_batches(batch, shape))
-        kernels = replace(self.kernels, recompute=self.micro_batching(shape).recompute)
-        checked = self._check.checked(kernels, first, shape)
-        if checked.compiler != kernels.compiler:  # uncompiled, a token takes more memory
-            self.fits.clear()
-        self.kernels = replace(checked, recompute=self.kernels.recompute)
+        return [first.with_room(room) for room in self._rooms_in(shape)]
+
+    def _rooms_in(self, shape: StepShape) -> list[float]:
+        return self._rooms.get(shape, [1.0]) if self.kernels.compiler else [1.0]
 
     def _accumulate(self, batch: Batch, shape: StepShape, rehearsal: bool) -> Tensor:
         kernels = replace(self.kernels, recompute=self.micro_batching(shape).recompute)
-        parts = list(self._micro_batches(batch, shape))[: 1 if rehearsal else None]
+        parts = list((self._trials if rehearsal else self._micro_batches)(batch, shape))
         self.network.zero_grad(set_to_none=False)
         total = self.network.head.new_zeros(())
         for part in parts:
@@ -205,7 +230,9 @@ class Engine:
         if not mine:  # DDP still needs this rank's backward pass
             yield batch.part(0, shape.row_len).scaled(0)
         for row in mine[::count]:
-            yield batch.part(row * shape.row_len, min(row + count, mine.stop) * shape.row_len)
+            part = batch.part(row * shape.row_len, min(row + count, mine.stop) * shape.row_len)
+            rooms = [room for room in self._rooms_in(shape) if room >= part.noisy_share]
+            yield part.with_room(min(rooms)) if rooms else part
 
     def _shrink(self, shape: StepShape) -> None:
         fit = self.micro_batching(shape)

@@ -12,8 +12,8 @@ from benchmarks.compiled_baseline import CompiledBaseline
 from benchmarks.cuda_code.emitting import Kernel
 from benchmarks.cuda_code.interpreter import round_to_bf16
 from benchmarks.cuda_code.ledger import Ledger
+from benchmarks.flash_stand_in import flash_on_cpu
 from tests.support.commands import ROOT, clean_environment
-from tests.support.flash import flash_on_cpu
 from tests.support.networks import CPU, random_batch, small_network
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from benchmarks.flash_stand_in import flash_on_cpu, strict_backward, strict_forward
 from benchmarks.workload import Workload
 from clanker.devices import kernel_check
 from clanker.devices.kernel_check import KernelCheck, random_network
@@ -16,7 +17,6 @@ from clanker.model import kernels as kernels_module
 from clanker.recipe.options import RecipeOptions
 from clanker.recipe.resolve import new_recipe
 from clanker.training.engine import Engine
-from tests.support.flash import flash_on_cpu, strict_backward, strict_forward
 from tests.support.networks import CPU
 
 FLASH = fastest_kernels(8, "bf16", compiled=False)
@@ -35,7 +35,7 @@ def workload(recipe="default"):
 def rehearsed(kernels, recipe="default", major=None):
     work = workload(recipe)
     check, stage = KernelCheck(work.config, CPU), work.main_stage
-    network = random_network(work.config, CPU)
+    network = random_network(work.config, CPU, kernels.dtype)
     engine = Engine(network, work.recipe, check.available(kernels, major), check=check)
     engine.rehearse(work.batches(stage, 1)[0], work.recipe.step_shape(stage))
     return engine

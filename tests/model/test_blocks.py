@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from benchmarks.flash_stand_in import flash_on_cpu
 from clanker.data.rows import Rows
 from clanker.evaluation.bound import EvalSet
 from clanker.model import (
@@ -19,7 +20,6 @@ from clanker.model import (
     dense_attention,
     flash_attention,
 )
-from tests.support.flash import flash_on_cpu
 from tests.support.networks import MASK, VOCAB, gradients, relative_error, small_network
 
 EOT = MASK - 1
@@ -58,6 +58,26 @@ def test_both_fast_forms_match_the_dense_mask_gradients_included(block_len, rows
         with flash_on_cpu():
             flash = gradients(network, batch.scaled(256), Kernels(torch.float16, flash_attention))
         assert 1e-5 < relative_error([x / 256 for x in flash], expected) < 0.01
+
+
+@pytest.mark.parametrize("adapter_rank", [0, 2])
+@pytest.mark.parametrize("rows", [rows_of([150, 1, 9, 160]), conversations()])
+def test_the_flash_form_matches_it_when_compiled_and_padded(adapter_rank, rows):
+    batch = batch_of(BlockDiffusion(**IDS, block_len=5), rows, 160).with_room(0.6)
+    batch = replace(batch, noisy=replace(batch.noisy, room=0.9))
+    network = small_network(adapter_rank=adapter_rank)
+    kernels = Kernels(torch.float16, flash_attention, "eager", recompute=True)
+    with flash_on_cpu():
+        flash = gradients(network, batch.scaled(256), kernels)
+    assert relative_error([x / 256 for x in flash], gradients(network, batch, DENSE)) < 0.01
+
+
+def test_far_keys_are_copied_only_where_a_span_has_several_answers():
+    plain, talks = (
+        batch_of(BlockDiffusion(**IDS), rows, 160).noisy.layout
+        for rows in (rows_of([150, 1, 9, 160]), conversations())
+    )
+    assert plain.far_keys is None and talks.far_keys is not None
 
 
 @pytest.mark.parametrize("adapter_rank", [0, 2])

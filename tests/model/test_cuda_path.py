@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from clanker.model.flash import flash_backward, flash_forward
 from torch.utils.flop_counter import FlopCounterMode
 
+from benchmarks.flash_stand_in import flash_on_cpu
 from clanker.devices import kernel_choice
 from clanker.devices.cards import card_named
 from clanker.model import (
@@ -27,7 +28,6 @@ from clanker.training.engine import Engine
 from clanker.training.optimizer import orthogonalize
 from clanker.weights.loading import network_config
 from tests.support.commands import ROOT
-from tests.support.flash import flash_on_cpu
 from tests.support.networks import (
     CPU,
     VOCAB,

@@ -3,14 +3,25 @@
 `python -m benchmarks.cuda_code` does the same for compiled code, which takes torch's CUDA build.
 """
 
+from dataclasses import replace
+from types import SimpleNamespace
+
 import pytest
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from benchmarks.cuda_code.counting import META, peak_bytes
 from benchmarks.cuda_code.ledger import Ledger
 from benchmarks.workload import Workload
 from clanker.devices.kernel_choice import fastest_kernels
-from clanker.model import Masking, Network
+from clanker.model import Masking, Network, is_adapter_weight
 from clanker.recipe.memory import USABLE_SHARE, Memory, MicroBatching
+from clanker.recipe.schema import Shape
+from clanker.runs.options import SessionOptions
+from clanker.storage.tensors import named_weights
+from clanker.training.assembly import build_engine
+from clanker.training.ranks import Ranks
+from clanker.weights import loading
 from tests.support.networks import random_batch
 
 FLASH = fastest_kernels(8, "bf16", compiled=False)
@@ -39,6 +50,34 @@ def test_convert_of_a_1_7b_parent_fits_a_24_gb_card_at_2k_even_uncompiled():
     counted = peak_bytes(work, FLASH, fit, Ledger())
     assert counted < USABLE_SHARE * card_bytes
     assert memory.peak_bytes(fit.rows * 2048, recompute=False) == pytest.approx(counted, rel=0.15)
+
+
+def test_a_7b_parent_that_is_accepted_for_a_24_gb_card_also_loads_there(monkeypatch):
+    mistral = Shape(4096, 32, 32, 8, 128, 14_336, False, False, 1e-5, 1e6, 1.0)
+    work = Workload(replace(Workload.named("convert").recipe, model=mistral), 32_768)
+    shape, card_bytes = work.recipe.step_shape(work.main_stage), 22 * GIB
+    memory = Memory(work.recipe, work.vocab_size, compiled=False)
+    fit = memory.fit(shape.rows, shape.row_len, card_bytes)
+    assert fit and 4 * mistral.parameters(work.vocab_size) > card_bytes
+
+    # The parent's files, as tensors on the host that take no memory.
+    stored = {
+        name: torch.zeros((), dtype=torch.bfloat16).expand(weight.shape)
+        for name, weight in named_weights(Network.empty(work.config, META)).items()
+        if not is_adapter_weight(name)
+    }
+    monkeypatch.setattr(loading, "read_tensors", lambda files: stored.items())
+    files = SimpleNamespace(weight_files=())
+    parent = SimpleNamespace(name="7B", shape=mistral, base=lambda: files)
+    record = SimpleNamespace(data=work.config)
+    run = SimpleNamespace(record=record, recipe=work.recipe, source=parent, checkpoint=None)
+    # A network is first outlined on the meta device, which here stands for the card as well.
+    monkeypatch.setattr(Network, "__init__", _disable_current_modes()(Network.__init__))
+    with Ledger() as ledger:
+        engine = build_engine(run, SessionOptions(precision="bf16"), META, Ranks())
+    held = sum(weight.nbytes for weight in engine.network.parameters())
+    assert 14e9 < held < ledger.peak_bytes < memory.peak_bytes(0, fit.recompute)
+    assert peak_bytes(work, FLASH, fit, Ledger()) < USABLE_SHARE * card_bytes
 
 
 def test_08b_recomputes_in_no_stage_on_an_80_gb_card():

@@ -5,13 +5,18 @@ pass trusts the output and the log-sum-exp that it is handed.
 """
 
 import itertools
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
+from torch import Tensor
 
 
 @contextmanager
-def flash_on_cpu(forward=None, backward=None):
+def flash_on_cpu(
+    forward: Callable[..., Any] | None = None, backward: Callable[..., Any] | None = None
+) -> Iterator[None]:
     """A test can pass a faulty kernel for either pass."""
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("_flash_attention_forward", forward or strict_forward, "CPU")
@@ -19,7 +24,18 @@ def flash_on_cpu(forward=None, backward=None):
         yield
 
 
-def strict_forward(q, k, v, q_offsets, k_offsets, longest_q, longest_k, dropout, causal, debug):
+def strict_forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_offsets: Tensor,
+    k_offsets: Tensor,
+    longest_q: int,
+    longest_k: int,
+    dropout: float,
+    causal: bool,
+    debug: bool,
+) -> tuple[Tensor, ...]:
     assert dropout == 0 and not debug
     out, lse = torch.zeros_like(q), torch.full((q.shape[1], len(q)), torch.nan)
     for rows, keys in checked_spans(q, k, v, q_offsets, k_offsets, longest_q, longest_k, causal):
@@ -31,14 +47,26 @@ def strict_forward(q, k, v, q_offsets, k_offsets, longest_q, longest_k, dropout,
 
 
 def strict_backward(
-    grad_out, q, k, v, out, lse, q_offsets, k_offsets, longest_q, longest_k, dropout, causal, *rng
-):
+    grad_out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    q_offsets: Tensor,
+    k_offsets: Tensor,
+    longest_q: int,
+    longest_k: int,
+    dropout: float,
+    causal: bool,
+    *rng: Tensor,
+) -> tuple[Tensor, Tensor, Tensor]:
     assert dropout == 0 and grad_out.dtype == out.dtype == q.dtype
     assert grad_out.shape == out.shape == q.shape
     assert lse.dtype == torch.float32 and lse.shape == (q.shape[1], len(q)) and lse.is_contiguous()
     grad_q, grad_k, grad_v = (torch.zeros_like(x) for x in (q, k, v))
 
-    def by_token(grad):
+    def by_token(grad: Tensor) -> Tensor:
         return grad.transpose(0, 1).unflatten(1, (k.shape[1], -1)).sum(2)
 
     for rows, keys in checked_spans(q, k, v, q_offsets, k_offsets, longest_q, longest_k, causal):
@@ -52,7 +80,16 @@ def strict_backward(
     return grad_q, grad_k, grad_v
 
 
-def checked_spans(q, k, v, q_offsets, k_offsets, longest_q, longest_k, causal):
+def checked_spans(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_offsets: Tensor,
+    k_offsets: Tensor,
+    longest_q: int,
+    longest_k: int,
+    causal: bool,
+) -> Iterator[tuple[slice, slice]]:
     """Each span's keys, with those of its queries that see any."""
     assert q.dtype == k.dtype == v.dtype and q.dtype in (torch.bfloat16, torch.float16)
     assert q.ndim == 3 and k.shape == v.shape and q.shape[1] % k.shape[1] == 0
@@ -71,12 +108,12 @@ def checked_spans(q, k, v, q_offsets, k_offsets, longest_q, longest_k, causal):
             yield slice(q_start, q_stop), slice(k_start, k_stop)
 
 
-def by_head(x, q):
+def by_head(x: Tensor, q: Tensor) -> Tensor:
     """[heads of q, tokens, head_dim], in fp32."""
     return x.float().repeat_interleave(q.shape[1] // x.shape[1], dim=1).transpose(0, 1)
 
 
-def scores_of(q, k, causal):
+def scores_of(q: Tensor, k: Tensor, causal: bool) -> Tensor:
     scores = by_head(q, q) @ by_head(k, q).mT * q.shape[2] ** -0.5
     if not causal:
         return scores
