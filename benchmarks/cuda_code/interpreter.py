@@ -101,11 +101,21 @@ def _tiling(
     if grid_type == "MixOrderReductionGrid":
         split = tuner.inductor_meta["RSPLIT_SIZE"]
         return (-(-rows // split),), {"XBLOCK": split, "RSPLIT_SIZE": split, "NUM_STAGES": 1}
+    if grid_type.startswith("Grid2D") and "r0_numel" not in arguments:
+        lines = arguments["ynumel"]
+        x_block = _block_of(rows, _BLOCK_NUMBERS)
+        y_block = _block_of(lines, _BLOCK_NUMBERS // x_block)
+        return (rows // x_block, lines // y_block), {"XBLOCK": x_block, "YBLOCK": y_block}
     if grid_type != "Grid1D":
         raise NotImplementedError(f"{kernel.name} has a {grid_type}, which is not interpreted.")
     width = 1 << (columns - 1).bit_length()
-    blocks = {"XBLOCK": min(rows & -rows, max(_BLOCK_NUMBERS // width, 1))}
+    blocks = {"XBLOCK": _block_of(rows, _BLOCK_NUMBERS // width)}
     if "R0_BLOCK" in kernel.parameters:
         masked = "r0_mask = r0_index <" in kernel.source
         blocks["R0_BLOCK"] = min(width if masked else columns & -columns, _BLOCK_NUMBERS)
     return (rows // blocks["XBLOCK"],), blocks
+
+
+def _block_of(length: int, most: int) -> int:
+    """The largest power of two that divides `length`, up to `most`."""
+    return min(length & -length, max(most, 1))
