@@ -7,11 +7,21 @@ docs/modal.md has the rest. What the functions decide is in clanker/cloud.
 """
 
 import os
+import re
 import sys
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import modal
+
+# The newest client for Python 3.10. Containers run the laptop's version too.
+if tuple(map(int, re.findall(r"\d+", modal.__version__))) < (1, 6, 4):
+    print(
+        f"Error: modal {modal.__version__} is too old, and 1.6.4 or newer is needed. Run "
+        "`pip install --upgrade modal` on Python 3.10 or newer.",
+        file=sys.stderr,
+    )
+    sys.exit(2)
 
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE))
@@ -25,9 +35,9 @@ from clanker.cloud.request import DAY_SECONDS  # noqa: E402
 NAME = "clanker-diffusion"
 ROOT = PurePosixPath(os.environ.get("CLANKER_MODAL_ROOT", "/vol"))
 
+base_image = modal.Image.debian_slim(python_version="3.11")
 image = (
-    modal.Image.debian_slim(python_version="3.11")
-    .pip_install_from_requirements(str(HERE / "requirements.txt"))
+    base_image.pip_install_from_requirements(str(HERE / "requirements.txt"))
     .pip_install("fastapi>=0.120,<1", "gguf>=0.19,<1", "tensorboard>=2.20,<3", "wandb>=0.22,<1")
     .env({"CLANKER_MODAL_ROOT": str(ROOT)})
     .add_local_dir(HERE / "clanker", "/root/clanker", ignore=["**/__pycache__"])
@@ -93,8 +103,9 @@ def serve() -> Any:
 cloud = Cloud(
     NAME,
     ROOT,
-    ModalVolume(data),
-    ModalVolume(runs),
+    base_image,
+    ModalVolume(data, version=2),
+    ModalVolume(runs, version=1),  # v2 is in beta, and this volume may hold a run's only copy
     {"coordinate": coordinate, "prepare": prepare, "train": train, "use_model": use_model},
     WebFunction(serve, image, volumes, credentials),
 )

@@ -3,7 +3,7 @@
 import itertools
 import json
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -12,7 +12,7 @@ import modal
 from grpclib.exceptions import GRPCError, StreamTerminatedError
 from modal import exception as modal_errors
 
-from clanker.cloud.calls import CallCancelledError, CallLostError
+from clanker.cloud.calls import BillingError, CallCancelledError, CallLostError
 from clanker.cloud.endpoint import ENDPOINT_VARIABLE, Endpoint
 from clanker.cloud.outages import CloudUnavailableError, patiently
 from clanker.errors import ClankerError, UsageError, summary_of
@@ -38,10 +38,25 @@ _MOST_CONCURRENT_INPUTS = 1000
 def asking_modal() -> Iterator[None]:
     try:
         yield
-    except (*_OUTAGES, AttributeError) as error:
-        if isinstance(error, AttributeError) and error.name not in _ATTRIBUTES_OF_A_CONNECTION:
-            raise
-        raise CloudUnavailableError(f"Modal does not answer ({summary_of(error)}).") from None
+    except Exception as error:
+        if refusal := _billing_error(error):
+            raise refusal from None
+        dropped = isinstance(error, AttributeError) and error.name in _ATTRIBUTES_OF_A_CONNECTION
+        if dropped or isinstance(error, _OUTAGES):
+            raise CloudUnavailableError(f"Modal does not answer ({summary_of(error)}).") from None
+        raise
+
+
+def _billing_error(error: Exception) -> BillingError | None:
+    """Only Modal's words tell these apart: a spend limit has the type of a passing rate limit."""
+    words = str(error).lower() if isinstance(error, modal_errors.Error) else ""
+    if "spend limit" in words:
+        cause = "the Modal workspace has reached its spend limit"
+        return BillingError(cause, "That is not --max-dollars: raise the workspace's budget")
+    if "payment method" in words:
+        cause = "Modal gives no GPU to a workspace without a payment method"
+        return BillingError(cause, "Free credit is not enough: add a card")
+    return None
 
 
 def _ask(action: Callable[[], Any]) -> Any:
@@ -56,6 +71,23 @@ def _ask(action: Callable[[], Any]) -> Any:
 
 def is_on_laptop() -> bool:
     return modal.is_local()
+
+
+def check_billing(app_name: str, image: modal.Image, gpu: str | None) -> None:
+    """Raises BillingError. An app declares a function with that GPU, and starts no container."""
+
+    def declare() -> None:
+        app = modal.App(f"{app_name}-billing-check", image=image, include_source=False)
+        app.function(gpu=gpu)(_never_called)
+        with app.run():
+            pass
+
+    with suppress(modal_errors.Error):  # only to refuse sooner: the real call reports any other
+        _ask(declare)
+
+
+def _never_called() -> None:
+    """Modal judges a function's GPU when the function is declared."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +116,7 @@ class ModalVolume:
     """`commit` and `reload` are for containers, and the rest for the laptop."""
 
     volume: modal.Volume
+    version: int  # that it gets if it is new
 
     @asking_modal()
     def commit(self) -> None:
@@ -94,12 +127,14 @@ class ModalVolume:
         self.volume.reload()
 
     def create_if_missing(self) -> None:
-        """As v2. Naming a version where the volume is mounted would refuse an existing v1."""
+        """Naming a version where the volume is mounted would refuse one that has the other."""
         name = str(self.volume.name)
         try:
             _ask(lambda: modal.Volume.from_name(name).hydrate())
         except modal_errors.NotFoundError:
-            _ask(lambda: modal.Volume.objects.create(name, version=2, allow_existing=True))
+            _ask(
+                lambda: modal.Volume.objects.create(name, version=self.version, allow_existing=True)
+            )
 
     def names(self, folder: str) -> list[str]:
         try:
@@ -154,7 +189,7 @@ class ModalCalls:
         try:
             with asking_modal():
                 return modal.FunctionCall.from_id(call).get(seconds)
-        except (CloudUnavailableError, modal_errors.ClientClosed):
+        except (BillingError, CloudUnavailableError, modal_errors.ClientClosed):
             raise
         except Exception as error:  # also whatever the call itself raised
             if type(error) in (TimeoutError, modal_errors.TimeoutError) and not error.args:

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from clanker.errors import ClankerError
+from clanker.errors import ClankerError, UsageError
 from clanker.planning.modal_hardware import Hardware
 from clanker.tables import Table
 
@@ -19,8 +19,19 @@ class SessionFailedError(ClankerError):
     """Raised out of a remote call, so that Modal records a failure and sends its alerts."""
 
 
+class BillingError(UsageError):
+    """Modal refuses work until the workspace's billing is changed, so no retry can help."""
+
+    def __init__(self, cause: str, remedy: str) -> None:
+        super().__init__(
+            f"The work cannot go on, since {cause}. {remedy} at https://modal.com/settings, and "
+            "run the command again."
+        )
+        self.cause = cause
+
+
 class Calls(Protocol):
-    """Each method may raise CloudUnavailableError."""
+    """Each method may raise CloudUnavailableError or BillingError."""
 
     @property
     def cancellation(self) -> type[BaseException]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime, timedelta, timezone, tzinfo
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
+from clanker.cloud.calls import BillingError
 from clanker.cloud.request import ModalRequest, new_id
 from clanker.cloud.services import CloudServices
 from clanker.errors import UsageError
@@ -104,6 +105,12 @@ def pause(services: CloudServices, run: str, paused: bool = True) -> None:
     services.write(f"paused/{run}", paused)
 
 
+def end(services: CloudServices, run: str, reason: str) -> None:
+    if (chain := read_chain(services, run)) is not None:
+        _write_chain(services, replace(chain, ended=reason))
+        log.warning("The chain of %s ends, since %s.", run, reason)
+
+
 def resumed(chain: Chain, max_dollars: float | None, secret: str | None) -> Chain:
     """The chain as it is to be enrolled again, with a clean record."""
     request = chain.order
@@ -129,6 +136,8 @@ def tick(services: CloudServices, now: datetime) -> None:
     for run in enrolled_runs(services):
         try:
             _tick_run(services, run, now)
+        except BillingError as error:
+            end(services, run, error.cause)
         except Exception as error:  # one run's trouble is no reason to leave the others waiting
             log.warning("The chain of %s is left for the next tick: %s", run, error)
 
@@ -158,7 +167,12 @@ def _tick_run(services: CloudServices, run: str, now: datetime) -> None:
     _write_chain(
         services, replace(started, sessions=chain.sessions + 1, started_at=now.timestamp())
     )
-    call = services.calls.spawn("coordinate", to_table(request), secret=request.secret)
+    try:
+        call = services.calls.spawn("coordinate", to_table(request), secret=request.secret)
+    except BillingError:  # unlike in an outage, it is certain that no session has started
+        _write_chain(services, chain)
+        lease.release()
+        raise
     services.note_call(run, "coordinator", call, request.id)
     log.info("Session %d of %s is started.", chain.sessions + 1, run)
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from clanker.cloud import chains
-from clanker.cloud.calls import CallCancelledError, CallLostError, SessionFailedError
+from clanker.cloud.calls import BillingError, CallCancelledError, CallLostError, SessionFailedError
 from clanker.cloud.credentials import check_session_credentials
 from clanker.cloud.outages import CloudUnavailableError
 from clanker.cloud.request import BACKSTOP_SECONDS, DAY_SECONDS, PREP_HARDWARE, ModalRequest
@@ -81,6 +81,10 @@ class Coordinator:
         with self._lease.kept():
             try:
                 return self._prepare_and_train()
+            except BillingError as error:
+                if request.scheduled:
+                    chains.end(services, self._run, error.cause)
+                raise
             except services.calls.cancellation:
                 timed_out = time.time() - services.started > DAY_SECONDS - BACKSTOP_SECONDS
                 if not timed_out:

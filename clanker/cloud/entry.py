@@ -18,6 +18,7 @@ from clanker.cloud.adapter import (
     ModalStore,
     ModalVolume,
     WebFunction,
+    check_billing,
     deployed_function,
     find_secret,
     is_on_laptop,
@@ -29,6 +30,7 @@ from clanker.cloud.laptop import Laptop
 from clanker.cloud.request import ModalRequest
 from clanker.cloud.services import CloudServices
 from clanker.cloud.store import LEASE_SECONDS
+from clanker.devices.cards import name_on_modal
 from clanker.errors import ClankerError, UsageError, summary_of
 from clanker.planning.modal_hardware import Hardware
 from clanker.tables import Table, from_table
@@ -38,6 +40,7 @@ from clanker.tables import Table, from_table
 class Cloud:
     app_name: str
     root: PurePosixPath
+    base_image: Any  # the first layer of the image, which takes no time to build
     data: ModalVolume
     runs: ModalVolume
     functions: dict[str, Any]
@@ -60,8 +63,8 @@ class Cloud:
     def before_building(self, app_file: str) -> None:
         """`modal run` builds the image before it calls the entrypoint, and keeps --help to itself.
 
-        So options are checked here, while the file is imported, and a verb that needs no image is
-        carried out here too.
+        So options and the right to a GPU are checked here, while the file is imported, and a verb
+        that needs no image is carried out here too.
         """
         names = [Path(argument.partition("::")[0]).name for argument in sys.argv]
         place = names.index(Path(app_file).name) if Path(app_file).name in names else 0
@@ -74,6 +77,8 @@ class Cloud:
             action = verbs.parse(arguments, self.root) if runs_main else None
             if isinstance(action, int):
                 sys.exit(action)
+            if isinstance(action, verbs.GpuAction):
+                self._check_billing(action.gpu)
             for volume in (self.data, self.runs):
                 volume.create_if_missing()
             if action is not None and not verbs.needs_image(arguments):
@@ -124,7 +129,11 @@ class Cloud:
             find_secret,
             self._deployed_calls,
             self.web_function.deploy,
+            self._check_billing,
         )
+
+    def _check_billing(self, gpu: str | None = None) -> None:
+        check_billing(self.app_name, self.base_image, gpu and name_on_modal(gpu))
 
     def _deployed_calls(self) -> Calls:
         found = {name: deployed_function(self.app_name, name) for name in ("tick", "check_chain")}

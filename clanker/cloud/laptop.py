@@ -64,6 +64,7 @@ class Laptop:
     require_secret: Callable[[str], object]
     deployed_calls: Callable[[], Calls]  # raises UsageError if the app is not deployed
     deploy_endpoint: Callable[[str, Endpoint], str]  # as an app of that name, and returns its URL
+    check_billing: Callable[[str | None], None]  # raises BillingError if that GPU would be refused
 
     def run(self, name: str) -> VolumeRun:
         return VolumeRun(self.run_files, name)
@@ -109,7 +110,9 @@ class Laptop:
         deployed = self.deployed_calls()
         if asked.resume:
             chain = chains.resumed(self._find_chain(options), cloud.max_dollars, cloud.secret)
+            self.check_billing(chain.order.gpu)
         else:
+            self.check_billing(cloud.gpu or DEFAULT_GPU)
             chain = chains.Chain(self._request(options, cloud), asked.cron, asked.timezone or "UTC")
         question = ("check_chain", code_digest(), to_table(chain))
         answer = self._result(
@@ -270,6 +273,7 @@ class Laptop:
         try:
             result = self.services.wait(call)
         except CallCancelledError:
+            self.check_billing(None)  # at its spend limit, Modal ends calls with no word of why
             raise ClankerError("The call was cancelled, and is not made again.") from None
         except CallLostError as error:
             raise ClankerError(str(error)) from None

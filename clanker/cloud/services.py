@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, Protocol, TypeVar
 
 from clanker.cloud.advice import Advice
-from clanker.cloud.calls import CallCancelledError, CallLostError, Calls
+from clanker.cloud.calls import BillingError, CallCancelledError, CallLostError, Calls
 from clanker.cloud.ledger import Ledger
 from clanker.cloud.outages import patiently
 from clanker.cloud.store import LEASE_SECONDS, KeyValueStore, Lease
@@ -97,10 +97,13 @@ class CloudServices:
         """Of the run's last session. The worker comes first."""
         notes = [self.read(f"{role}/{run}") for role in ("worker", "coordinator")]
         calls = [note["call"] for note in notes if note and note["request"] != other_than_request]
-        return [call for call in calls if self._state_of(call) == "unfinished"]
+        return [call for call in calls if self._is_unfinished(call)]
 
     def was_cancelled(self, run: str) -> bool:
-        """Whether the coordinator of the run's last session was ended on purpose."""
+        """Whether the coordinator of the run's last session was ended on purpose.
+
+        Raises BillingError if that is why Modal ended it.
+        """
         note = self.read(f"coordinator/{run}")
         return note is not None and self._state_of(note["call"]) == "cancelled"
 
@@ -115,6 +118,12 @@ class CloudServices:
 
     def is_asked_to_stop(self, run: str) -> bool:
         return bool(self.read(stop_key(run)))
+
+    def _is_unfinished(self, call: str) -> bool:
+        try:
+            return self._state_of(call) == "unfinished"
+        except BillingError:
+            return False
 
     def _state_of(self, call: str) -> Literal["unfinished", "cancelled", "ended"]:
         try:

@@ -36,7 +36,7 @@ from clanker.cloud.overview import describe_runs, list_runs
 from clanker.cloud.pilots import ModalTrainer
 from clanker.cloud.stopping import stop_session
 from clanker.cloud.uploads import Uploads
-from clanker.devices.cards import parse_gpu
+from clanker.devices.cards import DEFAULT_GPU, parse_gpu
 from clanker.errors import UsageError
 from clanker.evaluation.options import EvalOptions
 from clanker.inference.options import SamplingOptions
@@ -56,6 +56,17 @@ from clanker.storage.run import check_run_name
 Action = Callable[[Laptop], int | None]
 
 _TOOL_GPU = "L4"
+
+
+@dataclasses.dataclass(frozen=True)
+class GpuAction:
+    """An action that will ask for this GPU, which Modal may refuse to the workspace."""
+
+    gpu: str
+    action: Action
+
+    def __call__(self, laptop: Laptop) -> int | None:
+        return self.action(laptop)
 
 
 def _root() -> PurePosixPath:
@@ -80,7 +91,8 @@ def train(options: LaunchOptions, cloud: CloudOptions, smoking: SmokeOptions) ->
     serve, export, chain, sweep.
     """
     check_session(options, cloud, _root())
-    return lambda laptop: laptop.session(options, cloud, "smoke" if smoking.smoke else "train")
+    kind = "smoke" if smoking.smoke else "train"
+    return GpuAction(cloud.gpu or DEFAULT_GPU, lambda laptop: laptop.session(options, cloud, kind))
 
 
 @command_of(LaunchOptions, CloudOptions, example=f"{PROGRAM} prep --size 08b")
@@ -94,7 +106,9 @@ def prep(options: LaunchOptions, cloud: CloudOptions) -> Action:
 def smoke(options: LaunchOptions, cloud: CloudOptions) -> Action:
     """Prove the image, the GPU, the volumes and the token with a few real steps."""
     check_session(options, cloud, _root())
-    return lambda laptop: laptop.session(options, cloud, "smoke")
+    return GpuAction(
+        cloud.gpu or DEFAULT_GPU, lambda laptop: laptop.session(options, cloud, "smoke")
+    )
 
 
 @command_of(
@@ -138,7 +152,7 @@ def sweep(options: LaunchOptions, asked: SweepOptions, cloud: CloudOptions) -> A
         if outcome.stopped_by:
             raise outcome.stopped_by
 
-    return run
+    return GpuAction(cloud.gpu or DEFAULT_GPU, run)
 
 
 @command_of(WhichRun, TailOptions, OutputOptions, example=f"{PROGRAM} status --run 08b")
@@ -257,7 +271,7 @@ def evaluate(
         scores = laptop.use_model(name, arguments, uploads, gpu, tool.secret)
         print(scores if output.json else laptop.services.advice(name).translate(scores), end="")
 
-    return run
+    return GpuAction(gpu, run)
 
 
 @command_of(
@@ -285,7 +299,7 @@ def sample(
         arguments = ["sample", *to_arguments(there), *to_arguments(sampling), *to_arguments(output)]
         print(laptop.use_model(name, arguments, uploads, gpu, tool.secret), end="")
 
-    return run
+    return GpuAction(gpu, run)
 
 
 def _prompts_for_container(prompts: PromptOptions, uploads: Uploads) -> PromptOptions:
@@ -308,7 +322,7 @@ def serve(which: WhichRun, tool: ToolOptions, idle: IdleOptions, options: ModelO
         idle.idle_seconds or DEFAULT_IDLE_SECONDS,
         tool.secret,
     )
-    return lambda laptop: laptop.serve(endpoint)
+    return GpuAction(tool.gpu or _TOOL_GPU, lambda laptop: laptop.serve(endpoint))
 
 
 @command_of(WhichRun, ExportOptions, example=f"{PROGRAM} export --run 08b --out my-model")

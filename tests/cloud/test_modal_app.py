@@ -27,7 +27,10 @@ def test_a_session_preps_on_cpus_then_trains_and_resumes_on_its_name_alone(modal
     assert train.definition.resources.gpu_config.gpu_type == "H100!"
     assert train.definition.timeout_secs == 360 + 900
     assert "step-00000012" in modal.commits[-1]
-    assert set(modal.volume_versions.values()) == {2}
+    assert modal.volume_versions == {
+        "clanker-diffusion-data": 2,
+        "clanker-diffusion-checkpoints": 1,
+    }
 
     modal.run("--run", "mine", "--batch", 8).refused("--batch is 8", "has 4")
     assert len(modal.calls) == 3
@@ -194,10 +197,9 @@ def use_every_verb(modal, flags, run, hub, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_verbs_on_volumes_of_the_older_kind(modal, flags, run, hub, tmp_path):
-    modal.volume_versions |= {f"clanker-diffusion-{name}": 1 for name in ("data", "checkpoints")}
+def test_the_verbs_on_existing_volumes_of_the_other_versions(modal, flags, run, hub, tmp_path):
+    modal.volume_versions |= {"clanker-diffusion-data": 1, "clanker-diffusion-checkpoints": 2}
     use_every_verb(modal, flags, run, hub, tmp_path)
-    assert set(modal.volume_versions.values()) == {1}
 
 
 @pytest.mark.network

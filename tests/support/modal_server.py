@@ -3,6 +3,8 @@
 A call starts `modal._container_entrypoint` in a folder that holds only the uploaded files.
 Volumes are folders, mounted as links. The `modal` command sees no package but those that come with
 it. As Modal does, the server can fail for a while, lose a reply, queue a call and cancel one.
+It refuses GPUs without a payment method, and all work past the spend limit, in the words that
+Modal's users report.
 
 It cannot show image builds, GPUs, or how real volumes behave.
 """
@@ -49,6 +51,10 @@ _BLOCK_BYTES = 8 * 2**20  # of a v2 volume, which leaves out the zeros at the en
 _RESULT = api.GenericResult
 _hidden_modules = cache(laptop.modules_that_modal_lacks)
 _IDLE = ("AppHeartbeat", "ContainerHello", "TaskResult", "VolumeReload", "ClientHello")
+_PAST_SPEND_LIMIT = {
+    "AppCreate": "Workspace ac-0001 has exceeded its spend limit",
+    "FunctionMap": "Function call failed: workspace billing cycle spend limit reached",
+}
 
 
 @dataclass
@@ -104,6 +110,9 @@ class ModalServer:
         self.down_until = 0.0  # before which every request is answered with UNAVAILABLE
         self.loses_reply = lambda name, request: False  # asked once a request has been carried out
         self.has_gpus = True  # else calls that need one stay queued
+        self.has_payment_method, self.is_past_spend_limit = True, False
+        self.rates = None  # today's prices by Modal's names for them. With None it does not tell
+        self.tells_containers_rates = True
         self._replies = {}  # by idempotency key, which the client's own retries repeat
         self._mounting = threading.Lock()
         self._numbers, self._closed = itertools.count(1), False
@@ -207,6 +216,13 @@ class ModalServer:
         call.cancelled = call.output is None
         call.end(_ending(_RESULT.GENERIC_STATUS_TERMINATED, words))
         if terminate:
+            self.kill(call)
+
+    def reach_spend_limit(self, ending=(), words=""):
+        """No app or call can be started any more, and the running calls of these functions fail."""
+        self.is_past_spend_limit = True
+        for call in [call for name in ending for call in self.named(name)]:
+            call.end(_ending(_RESULT.GENERIC_STATUS_FAILURE, words))
             self.kill(call)
 
     def tick(self):
@@ -365,6 +381,11 @@ class ModalServer:
         self._require_service()
         if name not in _IDLE and not hasattr(self, name):
             raise GRPCError(Status.UNIMPLEMENTED, name)
+        in_container = stream.metadata["x-modal-client-type"] == str(api.CLIENT_TYPE_CONTAINER)
+        if name == "WorkspaceBillingRates" and in_container and not self.tells_containers_rates:
+            raise GRPCError(Status.PERMISSION_DENIED, "Not from a container")
+        if self.is_past_spend_limit and name in _PAST_SPEND_LIMIT:
+            raise GRPCError(Status.RESOURCE_EXHAUSTED, _PAST_SPEND_LIMIT[name])
         if name in _STREAMS:
             async for fields in getattr(self, name)(request):
                 await stream.send_message(reply_type(**fields))
@@ -381,6 +402,14 @@ class ModalServer:
     def _require_service(self):
         if time.time() < self.down_until:
             raise GRPCError(Status.UNAVAILABLE, "The control plane is down")
+
+    def WorkspaceNameLookup(self, request):
+        return {"username": "you"}
+
+    def WorkspaceBillingRates(self, request):
+        if self.rates is None:
+            raise GRPCError(Status.PERMISSION_DENIED, "This token may not read prices")
+        return {"rates": self.rates}
 
     def AppCreate(self, request):
         self._apps[app_id := self._id("ap")] = {"functions": {}, "done": False}
@@ -446,6 +475,8 @@ class ModalServer:
         if name not in self.volume_versions and not request.object_creation_type:
             raise GRPCError(Status.NOT_FOUND, "No such volume")
         version = self.volume_versions.setdefault(name, request.version or api.VOLUME_FS_VERSION_V1)
+        if request.version not in (0, version):
+            raise GRPCError(Status.INVALID_ARGUMENT, f"The volume exists, with version {version}")
         if not (mount := self.root / name.rpartition("-")[2]).exists():
             (folder := self.scratch / f"__modal/volumes/vo-{name}").mkdir(parents=True)
             mount.symlink_to(folder)
@@ -545,6 +576,9 @@ class ModalServer:
             raise GRPCError(Status.INVALID_ARGUMENT, "Too long a timeout, or too many retries")
         if gpu.count and (gpu.gpu_type not in _GPUS or gpu.count > most):
             raise GRPCError(Status.INVALID_ARGUMENT, f"No such GPU: {gpu}")
+        if gpu.count and not self.has_payment_method:
+            words = f"Please add a payment method to use {gpu.gpu_type} GPU functions."
+            raise GRPCError(Status.INVALID_ARGUMENT, words)
         self._functions[function_id] = app_id, definition
         return {"handle_metadata": self._handle(function_id)}
 
