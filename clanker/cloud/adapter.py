@@ -16,6 +16,7 @@ from clanker.cloud.calls import BillingError, CallCancelledError, CallLostError
 from clanker.cloud.endpoint import ENDPOINT_VARIABLE, Endpoint
 from clanker.cloud.outages import CloudUnavailableError, patiently
 from clanker.errors import ClankerError, UsageError, summary_of
+from clanker.log import log
 from clanker.planning.modal_hardware import Hardware
 from clanker.tables import Table, to_table
 
@@ -71,6 +72,16 @@ def _ask(action: Callable[[], Any]) -> Any:
 
 def is_on_laptop() -> bool:
     return modal.is_local()
+
+
+def todays_rates() -> dict[str, float]:
+    """The workspace's prices. Empty if Modal does not tell them, for whatever reason."""
+    try:
+        rates = modal.Workspace.from_context().billing.rates()
+        return {name: float(dollars) for name, dollars in rates.items()}
+    except Exception as error:
+        log.debug("Modal does not tell its prices (%s).", summary_of(error))
+        return {}
 
 
 def check_billing(app_name: str, image: modal.Image, gpu: str | None) -> None:

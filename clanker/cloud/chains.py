@@ -185,10 +185,11 @@ def _judge(services: CloudServices, run: str, chain: Chain) -> Chain:
         ledger.set_limit(request.max_dollars)
         services.patiently(services.runs.commit)
     account, ended = ledger.account(), streak.complaint
+    rate = services.dollars_per_hour(request.hardware)
     # Only after a session of this chain, whose request may have raised the budget.
     if not chain.judged and (reason := reason_not_to_train(folder, request)):
         ended = reason
-    elif not account.affordable_seconds(request.hardware.dollars_per_hour, request.hours * 3600):
+    elif not account.affordable_seconds(rate, request.hours * 3600):
         ended = account.complaint
     return replace(chain, streak=streak, judged=True, ended=ended)
 

@@ -51,7 +51,7 @@ def prepare(services: CloudServices, request: ModalRequest, slot: str | None = N
         stack.enter_context(leases[1].kept())
         with suppress(OSError):
             prune_compile_cache(services.runs_root)
-        price = {PREP_PRICE_VARIABLE: f"{PREP_HARDWARE.dollars_per_hour:.3f}"}
+        price = {PREP_PRICE_VARIABLE: f"{services.dollars_per_hour(PREP_HARDWARE):.3f}"}
         command = _launch_command(services, request, extra)
         return _write_run(services, run, command, leases, bill, price)
 
@@ -63,7 +63,7 @@ def train(services: CloudServices, request: ModalRequest, slot: str | None = Non
     with closing(open_bill(services, run, request.hardware)) as bill:
         if not _is_wanted(services, request, slot):
             return {"code": 0}
-        rate = request.hardware.dollars_per_hour
+        rate = services.dollars_per_hour(request.hardware)
         seconds = bill.earlier.box_seconds(rate, request.hours * 3600) - PLATFORM_SECONDS
         deadline = services.write_once(f"deadline/{request.id}", services.started + seconds)
         if time.time() >= deadline:
@@ -94,7 +94,8 @@ def use_model(
     """A command that only reads the run. What it prints is returned."""
     with closing(open_bill(services, run, hardware)) as bill:
         services.reload(services.data)
-        if not bill.earlier.affordable_seconds(hardware.dollars_per_hour, _SHORTEST_TOOL_SECONDS):
+        rate = services.dollars_per_hour(hardware)
+        if not bill.earlier.affordable_seconds(rate, _SHORTEST_TOOL_SECONDS):
             raise UsageError(f"Nothing is run: {bill.earlier.complaint}.")
         child = Child(arguments, services.advice(run), capture=True)
         try:
@@ -110,7 +111,8 @@ def use_model(
 def open_bill(services: CloudServices, run: str, hardware: Hardware) -> Bill:
     services.reload(services.runs)
     beat_seconds = services.writer_lease(run).beat_seconds
-    return Bill(services.ledger(run), hardware.dollars_per_hour, services.started, beat_seconds)
+    rate = services.dollars_per_hour(hardware)
+    return Bill(services.ledger(run), rate, services.started, beat_seconds)
 
 
 def _is_wanted(services: CloudServices, request: ModalRequest, slot: str | None) -> bool:
@@ -133,7 +135,7 @@ def _take_over(services: CloudServices, lease: Lease) -> None:
 def _launch_command(services: CloudServices, request: ModalRequest, extra: list[str]) -> list[str]:
     return [
         "launch",
-        f"--dollars-per-hour={request.hardware.dollars_per_hour:.3f}",
+        f"--dollars-per-hour={services.dollars_per_hour(request.hardware):.3f}",
         *request.arguments,
         f"--run={request.run}",
         f"--data-root={services.data_root}",

@@ -122,7 +122,7 @@ class Coordinator:
     def _affordable_seconds(self) -> float:
         """Refuses a session that the spending limit leaves no room for."""
         account, request = self._services.ledger(self._run).account(), self._request
-        rate = request.hardware.dollars_per_hour
+        rate = self._services.dollars_per_hour(request.hardware)
         if not (seconds := account.affordable_seconds(rate, request.hours * 3600)):
             raise UsageError(f"No session is started: {account.complaint}.")
         return seconds
@@ -189,7 +189,7 @@ class Coordinator:
             account, hardware = self._services.ledger(self._run).account(), request.hardware
             seconds = min(
                 request.hours * 3600,
-                account.seconds_left(hardware.dollars_per_hour),
+                account.seconds_left(self._services.dollars_per_hour(hardware)),
                 self._deadline() - time.time(),
             )
             timeout = math.ceil(max(seconds, 0)) + BACKSTOP_SECONDS

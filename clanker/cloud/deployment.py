@@ -89,7 +89,7 @@ def _hours_left(services: CloudServices, chain: chains.Chain, mirror: MirrorTarg
     request, run = chain.order, str(chain.order.run)
     account = services.ledger(run).account()
     account = replace(account, limit=request.max_dollars or account.limit)
-    paid_hours = account.seconds_left(request.hardware.dollars_per_hour) / 3600
+    paid_hours = account.seconds_left(services.dollars_per_hour(request.hardware)) / 3600
     record, checkpoints = services.folder(run).record(), services.folder(run).checkpoints()
     newest = checkpoints[0].record if checkpoints else None
     if record is None and mirror is not None:

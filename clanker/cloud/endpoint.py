@@ -57,10 +57,10 @@ class Endpoint:
             return name
         return f"{name[: _LONGEST_APP_NAME - 9]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
 
-    def describe(self, url: str, training_app: str) -> str:
+    def describe(self, url: str, training_app: str, dollars_per_hour: float) -> str:
         return (
             f"{self.run} is served at {url}/v1\n"
-            f"A request starts the {self.hardware.gpu}, at ${self.hardware.dollars_per_hour:.2f} "
+            f"A request starts the {self.hardware.gpu}, at ${dollars_per_hour:.2f} "
             f"an hour, and it stops {self.idle_seconds} s after the last one.\n"
             "Make a token with `modal workspace proxy-tokens create`. Its two parts, joined as "
             "wk-....ws-..., are the API key.\n"

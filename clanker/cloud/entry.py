@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -22,6 +23,7 @@ from clanker.cloud.adapter import (
     deployed_function,
     find_secret,
     is_on_laptop,
+    todays_rates,
 )
 from clanker.cloud.calls import Calls, SessionFailedError
 from clanker.cloud.coordinator import coordinate
@@ -30,7 +32,6 @@ from clanker.cloud.laptop import Laptop
 from clanker.cloud.request import ModalRequest
 from clanker.cloud.services import CloudServices
 from clanker.cloud.store import LEASE_SECONDS
-from clanker.devices.cards import name_on_modal
 from clanker.errors import ClankerError, UsageError, summary_of
 from clanker.planning.modal_hardware import Hardware
 from clanker.tables import Table, from_table
@@ -58,6 +59,7 @@ class Cloud:
             lease_seconds=float(os.environ.get("CLANKER_LEASE_SECONDS") or LEASE_SECONDS),
             app_name=self.app_name,
             started=_STARTED,
+            ask_rates=todays_rates,
         )
 
     def before_building(self, app_file: str) -> None:
@@ -78,7 +80,7 @@ class Cloud:
             if isinstance(action, int):
                 sys.exit(action)
             if isinstance(action, verbs.GpuAction):
-                self._check_billing(action.gpu)
+                self._laptop().check_gpu(action.gpu)
             for volume in (self.data, self.runs):
                 volume.create_if_missing()
             if action is not None and not verbs.needs_image(arguments):
@@ -129,11 +131,8 @@ class Cloud:
             find_secret,
             self._deployed_calls,
             self.web_function.deploy,
-            self._check_billing,
+            partial(check_billing, self.app_name, self.base_image),
         )
-
-    def _check_billing(self, gpu: str | None = None) -> None:
-        check_billing(self.app_name, self.base_image, gpu and name_on_modal(gpu))
 
     def _deployed_calls(self) -> Calls:
         found = {name: deployed_function(self.app_name, name) for name in ("tick", "check_chain")}

@@ -27,7 +27,7 @@ from clanker.cloud.request import (
 from clanker.cloud.services import CloudServices
 from clanker.cloud.uploads import Uploads
 from clanker.cloud.volume_run import RemoteFiles, VolumeRun
-from clanker.devices.cards import DEFAULT_GPU, parse_gpu
+from clanker.devices.cards import DEFAULT_GPU, name_on_modal, parse_gpu
 from clanker.errors import ClankerError, UsageError
 from clanker.launch.checks import check_recipe, check_values
 from clanker.launch.options import LaunchOptions
@@ -39,6 +39,7 @@ from clanker.recipe.resolve import chosen_size
 from clanker.tables import Table, to_table
 
 EXPORTS = ".exports"
+IMAGE_CUDA = "13.0"  # of the torch in requirements.txt, as PyPI has it
 _SMOKE_HOURS = 0.25
 _TOOL_SECONDS = 4 * 3600
 
@@ -65,6 +66,19 @@ class Laptop:
     deployed_calls: Callable[[], Calls]  # raises UsageError if the app is not deployed
     deploy_endpoint: Callable[[str, Endpoint], str]  # as an app of that name, and returns its URL
     check_billing: Callable[[str | None], None]  # raises BillingError if that GPU would be refused
+
+    def check_gpu(self, gpu: str) -> None:
+        """Before anything is built or paid for."""
+        name = name_on_modal(gpu)
+        self.check_billing(name)
+        # Not a refusal, since this torch is reported to run on other providers' B300s.
+        if name.partition(":")[0] in ("B300", "B200+"):
+            log.warning(
+                "Modal asks for CUDA 13.1 on a B300, and the image's torch has CUDA %s. Try it "
+                "with `%s smoke --gpu B300` first, or choose --gpu B200.",
+                IMAGE_CUDA,
+                PROGRAM,
+            )
 
     def run(self, name: str) -> VolumeRun:
         return VolumeRun(self.run_files, name)
@@ -110,9 +124,9 @@ class Laptop:
         deployed = self.deployed_calls()
         if asked.resume:
             chain = chains.resumed(self._find_chain(options), cloud.max_dollars, cloud.secret)
-            self.check_billing(chain.order.gpu)
+            self.check_gpu(chain.order.gpu)
         else:
-            self.check_billing(cloud.gpu or DEFAULT_GPU)
+            self.check_gpu(cloud.gpu or DEFAULT_GPU)
             chain = chains.Chain(self._request(options, cloud), asked.cron, asked.timezone or "UTC")
         question = ("check_chain", code_digest(), to_table(chain))
         answer = self._result(
@@ -197,7 +211,8 @@ class Laptop:
         if not self.run(endpoint.run).has_checkpoint():
             raise UsageError(f"There is no run {endpoint.run} with a checkpoint on the volume.")
         url = self.deploy_endpoint(endpoint.app_name(self.services.app_name), endpoint)
-        print(endpoint.describe(url, self.services.app_name))
+        rate = self.services.dollars_per_hour(endpoint.hardware)
+        print(endpoint.describe(url, self.services.app_name, rate))
 
     def uploads(self) -> Uploads:
         return Uploads(PurePosixPath(self.services.root.as_posix()))
@@ -222,9 +237,9 @@ class Laptop:
         with suppress(CloudUnavailableError):  # a mirror may have named it by now
             run = run or self.services.store.get(f"begun/{request.id}")
         advice = self.services.advice(run or "NAME")
-        cost = f"${PREP_HARDWARE.dollars_per_hour:.2f} an hour for prep"
+        cost = f"${self.services.dollars_per_hour(PREP_HARDWARE):.2f} an hour for prep"
         if request.trains:
-            rate = request.hardware.dollars_per_hour
+            rate = self.services.dollars_per_hour(request.hardware)
             cost += f", then ${rate:.2f} an hour on {request.gpu} for up to {request.hours:g} h"
         return (
             f"The session is still running on Modal, and costs {cost}.\n"
@@ -254,12 +269,13 @@ class Laptop:
             self.data_files.upload(uploads.files)
 
     def _tell_cost(self, request: ModalRequest) -> None:
-        rate, account = request.hardware.dollars_per_hour, Account()
+        rate, account = self.services.dollars_per_hour(request.hardware), Account()
         with suppress(Exception):  # the coordinator enforces it
             account = self.run(request.run).account() if request.run else account
         account = replace(account, limit=request.max_dollars or account.limit)
         hours = account.affordable_seconds(rate, request.hours * 3600) / 3600
-        prep = f"Prep runs on CPUs first, at ${PREP_HARDWARE.dollars_per_hour:.2f} an hour."
+        prep_rate = self.services.dollars_per_hour(PREP_HARDWARE)
+        prep = f"Prep runs on CPUs first, at ${prep_rate:.2f} an hour."
         if request.trains and hours:
             most = math.ceil(100 * rate * (hours + BACKSTOP_SECONDS / 3600)) / 100
             prep = (
@@ -267,6 +283,12 @@ class Laptop:
                 f"list prices, and at most ${most:,.2f} if its last save overruns. {prep}"
             )
         print(prep, describe_account(account), flush=True)
+        dearest = request.hardware if request.trains else PREP_HARDWARE
+        if not dearest.is_priced_by(self.services.rates):
+            log.warning(
+                "Modal has not told all of its prices, so these sums and --max-dollars rest on a "
+                "table from 2026. Compare it with https://modal.com/pricing."
+            )
 
     def _result(self, call: str) -> Table:
         """Of a call that succeeded. Anything else is raised."""

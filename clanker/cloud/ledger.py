@@ -1,4 +1,4 @@
-"""What a run has cost, estimated from list prices, its containers' time and what it uploaded.
+"""What a run has cost, estimated from Modal's prices, its containers' time and what it uploaded.
 
 It is kept on the volume, a file for each container, so none overwrites another and none expires.
 """

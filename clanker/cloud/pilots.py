@@ -25,7 +25,8 @@ class ModalTrainer:
 
     def can_afford(self, options: LaunchOptions, max_dollars: float) -> bool:
         account = replace(self.laptop.run(str(options.run)).account(), limit=max_dollars)
-        rate = Hardware.with_gpu(self.cloud.gpu or DEFAULT_GPU).dollars_per_hour
+        hardware = Hardware.with_gpu(self.cloud.gpu or DEFAULT_GPU)
+        rate = self.laptop.services.dollars_per_hour(hardware)
         hours = options.train.session.hours or DEFAULT_HOURS
         return account.affordable_seconds(rate, hours * 3600) > 0
 

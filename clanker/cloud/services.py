@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Protocol, TypeVar
 
@@ -12,6 +13,7 @@ from clanker.cloud.calls import BillingError, CallCancelledError, CallLostError,
 from clanker.cloud.ledger import Ledger
 from clanker.cloud.outages import patiently
 from clanker.cloud.store import LEASE_SECONDS, KeyValueStore, Lease
+from clanker.planning.modal_hardware import Hardware
 from clanker.storage.run import RunFolder
 from clanker.tables import Table
 
@@ -36,6 +38,17 @@ class CloudServices:
     patience_leases: float = 2.0  # how long an outage is waited out, which a GPU pays for
     app_name: str = "clanker-diffusion"
     started: float = field(default_factory=time.time)  # this container
+    ask_rates: Callable[[], dict[str, float]] = dict  # empty if the cloud does not tell them
+
+    @cached_property
+    def rates(self) -> dict[str, float]:
+        """Today's prices, or else the last that were told, as to the laptop of this session."""
+        if rates := self.ask_rates():
+            self.write("rates", rates)
+        return rates or self.read("rates") or {}
+
+    def dollars_per_hour(self, hardware: Hardware) -> float:
+        return hardware.dollars_per_hour_at(self.rates)
 
     @property
     def data_root(self) -> Path:

@@ -1,10 +1,13 @@
 """A container on Modal, and its hourly price."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from clanker.devices.cards import CORE_DOLLARS, GIB_DOLLARS, name_on_modal, parse_gpu
 
 _COORDINATOR_DOLLARS = 0.03  # an hour, for its eighth of a core that cannot be preempted
+_BILLED_AS = {"A10": "a10g", "RTX-PRO-6000": "rtx6000"}  # other cards' rates have their names
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,32 @@ class Hardware:
 
     @property
     def dollars_per_hour(self) -> float:
-        card, count = parse_gpu(self.gpu) if self.gpu else (None, 0)
-        host = self.cores * CORE_DOLLARS + self.memory_gib * GIB_DOLLARS + _COORDINATOR_DOLLARS
-        return host + (card.dollars_per_hour * count if card else 0)
+        """At the prices of our own table."""
+        return self.dollars_per_hour_at({})
+
+    def dollars_per_hour_at(self, rates: Mapping[str, float]) -> float:
+        """`rates` are Modal's, by its names. The table stands in for each one that is missing."""
+        return _COORDINATOR_DOLLARS + sum(
+            count * (rates[name] if _is_quoted(name, rates) else listed)
+            for name, count, listed in self._billed_items()
+        )
+
+    def is_priced_by(self, rates: Mapping[str, float]) -> bool:
+        return all(_is_quoted(name, rates) for name, _, _ in self._billed_items())
+
+    def _billed_items(self) -> list[tuple[str, int, float]]:
+        """Modal's name for each rate, how many are billed, and the table's price for one."""
+        items = [
+            ("cpu_hour_cost", self.cores, CORE_DOLLARS),
+            ("mem_gib_hour_cost", self.memory_gib, GIB_DOLLARS),
+        ]
+        if self.gpu:
+            card, count = parse_gpu(self.gpu)
+            name = _BILLED_AS.get(card.name, card.name.lower().replace("-", "_"))
+            items.append((f"gpu_hour_cost_{name}", count, card.dollars_per_hour))
+        return items
+
+
+def _is_quoted(name: str, rates: Mapping[str, float]) -> bool:
+    """A rate of zero, or one that is no number, would turn a spending limit off."""
+    return 0 < rates.get(name, 0) < math.inf

@@ -1,8 +1,14 @@
 """A workspace's payment method, spend limit and prices, with Modal's real client and runtime."""
 
+import json
+import math
+
 import pytest
 
+from clanker.devices.cards import CARDS
+from clanker.planning.modal_hardware import Hardware
 from tests.support.commands import wait_for
+from tests.support.modal_server import rates_at
 
 NO_CARD, AT_LIMIT = "without a payment method", "workspace has reached its spend limit"
 
@@ -109,3 +115,60 @@ def test_the_spend_limit_ends_a_chain_until_it_is_resumed(modal, flags, trainer)
     trainer.end()
     assert ended_after_a_tick() == (True, 3)
     assert len(modal.named("coordinate")) == 3
+
+
+def hourly_rates_in_bills(modal):
+    bills = [json.loads(path.read_text()) for path in modal.root.glob("checkpoints/.bills/mine/*")]
+    return {round(3600 * b["dollars"] / b["seconds"], 2) for b in bills if "seconds" in b}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tells_containers", [True, False])
+def test_max_dollars_buys_what_todays_prices_allow(modal, flags, trainer, tells_containers):
+    modal.rates, modal.tells_containers_rates = (
+        rates_at(gpu=20, core=0.1, gib=0.01),
+        tells_containers,
+    )
+    trainer.does("pass")
+    trainer.end()
+    said = modal.run(*flags, "--hours", 12, "--max-dollars", 41.5).ok().out
+    assert "A session of 2 h on A100-80GB costs about $41.50" in said  # at $20.75 an hour
+    assert "at $0.99 an hour" in said and "table" not in said
+    assert hourly_rates_in_bills(modal) == {0.99, 20.75}
+    assert 7100 < modal.named("train")[0].definition.timeout_secs - 900 <= 7200
+
+
+@pytest.mark.slow
+def test_each_session_of_a_chain_is_billed_at_the_prices_of_its_day(modal, flags, trainer):
+    modal.rates = rates_at(gpu=10, core=0.1, gib=0.01)
+    trainer.does("pass")
+    trainer.end()
+    modal.run(verb=("deploy",)).ok()
+    modal.run("chain", *flags, "--max-dollars", 30).ok()
+    for gpu in (20, 1000):
+        wait_for(modal.is_idle, 200)
+        modal.rates = rates_at(gpu=gpu, core=0.1, gib=0.01)
+        modal.tick()
+    wait_for(modal.is_idle)
+    assert hourly_rates_in_bills(modal) == {0.99, 10.75, 20.75}
+    assert "the spending limit is reached" in modal.chain("mine")["ended"]
+
+
+def test_the_table_stands_in_for_prices_that_modal_does_not_tell_and_a_b300_is_warned_of(modal):
+    modal.run(verb=("deploy",)).ok()
+    said = modal.run("chain", "--gpu", "b300", "--hours", 10, "--cron", "0 22 29 2 *").ok().out
+    assert f"costs about ${10 * Hardware.with_gpu('B300').dollars_per_hour:.2f}" in said
+    assert "WorkspaceBillingRates" in modal.requests and "rest on a table" in said
+    assert said.count("CUDA 13.1") == 1
+
+
+@pytest.mark.parametrize("gpu", [*(c.name for c in CARDS.values() if c.on_modal), "H100!", "B200+"])
+def test_each_of_modals_cards_finds_its_rate(gpu):
+    rates = {name: float(text) for name, text in rates_at(gpu=100, core=0.1, gib=0.01).items()}
+    assert Hardware(10, 100, f"{gpu}:2").dollars_per_hour_at(rates) == pytest.approx(202.03)
+
+
+@pytest.mark.parametrize("dollars", [0, -1, math.nan, math.inf])
+def test_a_rate_that_would_turn_the_limit_off_is_not_used(dollars):
+    hardware, rates = Hardware.with_gpu("H100"), {"gpu_hour_cost_h100": dollars}
+    assert hardware.dollars_per_hour_at(rates) == hardware.dollars_per_hour

@@ -11,9 +11,11 @@ from pathlib import Path
 
 import pytest
 
+from clanker.cloud.laptop import IMAGE_CUDA
 from clanker.cloud.ledger import Ledger
-from tests.support.commands import clanker, wait_for
+from tests.support.commands import ROOT, clanker, wait_for
 from tests.support.hub import TOKEN
+from tests.support.modal_server import rates_at
 from tests.support.runs import assert_close_weights, last_step, status
 
 
@@ -203,17 +205,33 @@ def test_the_verbs_on_existing_volumes_of_the_other_versions(modal, flags, run, 
 
 
 @pytest.mark.network
-def test_the_verbs_from_python_3_10_with_only_modal_and_click_8_1(modal, flags, run, hub, tmp_path):
+def test_the_verbs_from_python_3_10_with_modal_1_6_4_and_click_8_1(
+    modal, flags, run, hub, tmp_path
+):
     """If this fails and the test above passes, the laptop imports something newer than these."""
     found = [*Path.home().glob(".pyenv/versions/3.10*/bin/python"), shutil.which("python3.10")]
     if not found[0]:
         pytest.skip("needs Python 3.10")
     subprocess.run([found[0], "-m", "venv", venv := tmp_path / "laptop"], check=True)
-    subprocess.run([venv / "bin/pip", "install", "--quiet", "modal", "click<8.2"], check=True)
+    subprocess.run(
+        [venv / "bin/pip", "install", "--quiet", "modal==1.6.4", "click<8.2"], check=True
+    )
     modal.laptop_python = venv / "bin/python"
+    (client := tmp_path / "client").mkdir()  # Modal gives containers the laptop's version
+    for package in ("modal", "modal_proto", "modal_version"):
+        (client / package).symlink_to(venv / "lib/python3.10/site-packages" / package)
+    modal.extra_env["PYTHONPATH"] = str(client)
+    modal.has_payment_method = False
+    modal.run(*flags).refused("without a payment method")
+    modal.has_payment_method, modal.is_past_spend_limit = True, True
+    modal.run(*flags).refused("reached its spend limit")
+    modal.is_past_spend_limit, modal.rates = False, rates_at(gpu=4, core=0.1, gib=0.01)
     modal.run("--gpu", "A1000").refused("Unknown GPU")
     modal.run("--no-such-flag").refused("--no-such-flag")
     use_every_verb(modal, flags, run, hub, tmp_path)
+    assert "--dollars-per-hour=4.750" in (run / "metrics.jsonl").read_text()
+    subprocess.run([venv / "bin/pip", "install", "--quiet", "modal<1.6.4"], check=True)
+    modal.run("list").refused("too old", "pip install --upgrade modal")
 
 
 @pytest.mark.slow
@@ -287,6 +305,16 @@ def test_the_images_install_commands_are_enough_to_prep_and_train(modal, flags, 
     modal.run(*flags, "--tracker", "tensorboard", "--tracker", "wandb", env=offline).ok()
     assert status(run).state == "finished"
     assert list(run.glob("tensorboard/events*")) and list(run.glob("wandb/offline-run-*"))
+
+
+@pytest.mark.network
+def test_the_images_torch_has_the_cuda_that_the_warning_for_a_b300_names():
+    (version,) = re.findall(r"^torch==(.+)$", (ROOT / "requirements.txt").read_text(), re.M)
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--dry-run", "--ignore-installed"]
+    exactly = f"torch==={version}"  # and no local build, such as +cpu
+    report = json.loads(subprocess.check_output([*pip, "--no-deps", "--report=-", exactly]))
+    needs = "\n".join(report["install"][0]["metadata"]["requires_dist"])
+    assert re.findall(r"^cuda-toolkit.*?==(\d+\.\d+)", needs, re.M) == [IMAGE_CUDA]
 
 
 @pytest.mark.slow

@@ -89,6 +89,14 @@ class Call:
         )
 
 
+def rates_at(gpu, core, gib):
+    """Under the names that `modal billing rates --json` prints, with one price for every card."""
+    cards = "t4 l4 a10g l40s a100_40gb a100_80gb rtx6000 h100 h200 b200 b300"
+    rates = {f"gpu_hour_cost_{card}": gpu for card in cards.split()}
+    rates |= {"cpu_hour_cost": core, "cpu_hour_cost_sandbox": 3 * core, "mem_gib_hour_cost": gib}
+    return {name: f"{dollars:.5f}" for name, dollars in rates.items()}
+
+
 def _most_at_once(spans):
     changes = sorted(change for start, end in spans for change in ((start, 1), (end, -1)))
     return max(itertools.accumulate(step for _, step in changes), default=0)
