@@ -35,9 +35,9 @@ from clanker.cloud.request import DAY_SECONDS  # noqa: E402
 NAME = "clanker-diffusion"
 ROOT = PurePosixPath(os.environ.get("CLANKER_MODAL_ROOT", "/vol"))
 
-base_image = modal.Image.debian_slim(python_version="3.11")
 image = (
-    base_image.pip_install_from_requirements(str(HERE / "requirements.txt"))
+    modal.Image.debian_slim(python_version="3.11")
+    .pip_install_from_requirements(str(HERE / "requirements.txt"))
     .pip_install("fastapi>=0.120,<1", "gguf>=0.19,<1", "tensorboard>=2.20,<3", "wandb>=0.22,<1")
     .env({"CLANKER_MODAL_ROOT": str(ROOT)})
     .add_local_dir(HERE / "clanker", "/root/clanker", ignore=["**/__pycache__"])
@@ -103,7 +103,6 @@ def serve() -> Any:
 cloud = Cloud(
     NAME,
     ROOT,
-    base_image,
     ModalVolume(data, version=2),
     ModalVolume(runs, version=1),  # v2 is in beta, and this volume may hold a run's only copy
     {"coordinate": coordinate, "prepare": prepare, "train": train, "use_model": use_model},

@@ -3,7 +3,7 @@
 import itertools
 import json
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -12,7 +12,7 @@ import modal
 from grpclib.exceptions import GRPCError, StreamTerminatedError
 from modal import exception as modal_errors
 
-from clanker.cloud.calls import BillingError, CallCancelledError, CallLostError
+from clanker.cloud.calls import BillingError, CallCancelledError, CallLostError, billing_error
 from clanker.cloud.endpoint import ENDPOINT_VARIABLE, Endpoint
 from clanker.cloud.outages import CloudUnavailableError, patiently
 from clanker.errors import ClankerError, UsageError, summary_of
@@ -40,24 +40,12 @@ def asking_modal() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if refusal := _billing_error(error):
+        if isinstance(error, modal_errors.Error) and (refusal := billing_error(str(error))):
             raise refusal from None
         dropped = isinstance(error, AttributeError) and error.name in _ATTRIBUTES_OF_A_CONNECTION
         if dropped or isinstance(error, _OUTAGES):
             raise CloudUnavailableError(f"Modal does not answer ({summary_of(error)}).") from None
         raise
-
-
-def _billing_error(error: Exception) -> BillingError | None:
-    """Only Modal's words tell these apart: a spend limit has the type of a passing rate limit."""
-    words = str(error).lower() if isinstance(error, modal_errors.Error) else ""
-    if "spend limit" in words:
-        cause = "the Modal workspace has reached its spend limit"
-        return BillingError(cause, "That is not --max-dollars: raise the workspace's budget")
-    if "payment method" in words:
-        cause = "Modal gives no GPU to a workspace without a payment method"
-        return BillingError(cause, "Free credit is not enough: add a card")
-    return None
 
 
 def _ask(action: Callable[[], Any]) -> Any:
@@ -82,23 +70,6 @@ def todays_rates() -> dict[str, float]:
     except Exception as error:
         log.debug("Modal does not tell its prices (%s).", summary_of(error))
         return {}
-
-
-def check_billing(app_name: str, image: modal.Image, gpu: str | None) -> None:
-    """Raises BillingError. An app declares a function with that GPU, and starts no container."""
-
-    def declare() -> None:
-        app = modal.App(f"{app_name}-billing-check", image=image, include_source=False)
-        app.function(gpu=gpu)(_never_called)
-        with app.run():
-            pass
-
-    with suppress(modal_errors.Error):  # only to refuse sooner: the real call reports any other
-        _ask(declare)
-
-
-def _never_called() -> None:
-    """Modal judges a function's GPU when the function is declared."""
 
 
 @dataclass(frozen=True)

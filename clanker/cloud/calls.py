@@ -30,6 +30,17 @@ class BillingError(UsageError):
         self.cause = cause
 
 
+def billing_error(words: str) -> BillingError | None:
+    """Only Modal's words tell these apart: a spend limit has the type of a passing rate limit."""
+    if "spend limit" in words.lower():
+        cause = "the Modal workspace has reached its spend limit"
+        return BillingError(cause, "That is not --max-dollars: raise the workspace's budget")
+    if "payment method" in words.lower():
+        cause = "Modal gives no GPU to a workspace without a payment method"
+        return BillingError(cause, "Free credit is not enough: add a card")
+    return None
+
+
 class Calls(Protocol):
     """Each method may raise CloudUnavailableError or BillingError."""
 

@@ -19,12 +19,12 @@ from clanker.cloud.adapter import (
     ModalStore,
     ModalVolume,
     WebFunction,
-    check_billing,
     deployed_function,
     find_secret,
     is_on_laptop,
     todays_rates,
 )
+from clanker.cloud.billing_check import check_billing
 from clanker.cloud.calls import Calls, SessionFailedError
 from clanker.cloud.coordinator import coordinate
 from clanker.cloud.endpoint import ENDPOINT_VARIABLE, AsgiApp, Endpoint, make_endpoint_app
@@ -41,7 +41,6 @@ from clanker.tables import Table, from_table
 class Cloud:
     app_name: str
     root: PurePosixPath
-    base_image: Any  # the first layer of the image, which takes no time to build
     data: ModalVolume
     runs: ModalVolume
     functions: dict[str, Any]
@@ -131,7 +130,7 @@ class Cloud:
             find_secret,
             self._deployed_calls,
             self.web_function.deploy,
-            partial(check_billing, self.app_name, self.base_image),
+            partial(check_billing, self.app_name),
         )
 
     def _deployed_calls(self) -> Calls:
