@@ -294,10 +294,10 @@ class Laptop:
         """Of a call that succeeded. Anything else is raised."""
         try:
             result = self.services.wait(call)
-        except CallCancelledError:
+        except (CallCancelledError, CallLostError) as error:
             self.check_billing(None)  # at its spend limit, Modal ends calls with no word of why
-            raise ClankerError("The call was cancelled, and is not made again.") from None
-        except CallLostError as error:
+            if isinstance(error, CallCancelledError):
+                raise ClankerError("The call was cancelled, and is not made again.") from None
             raise ClankerError(str(error)) from None
         if result["code"]:
             error_kind = UsageError if result["code"] == UsageError.exit_code else ClankerError

@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import replace
 
 import pytest
 
@@ -99,7 +100,8 @@ def test_the_spend_limit_ends_a_chain_until_it_is_resumed(modal, flags, trainer)
     modal.reach_spend_limit()  # the coordinator is refused its GPU call
     wait_for(modal.is_idle)
     assert modal.named("coordinate")[0].failed  # so Modal's alerts fire
-    assert_said_once(modal.run("chain", "--run", "mine", "--resume"), AT_LIMIT)
+    resuming = modal.run("chain", "--run", "mine", "--resume")
+    assert_said_once(replace(resuming, err=resuming.out), AT_LIMIT)  # without that failure's log
     assert f"ended, since the Modal {AT_LIMIT}" in modal.run("chain", "--list").ok().out
     modal.is_past_spend_limit = False
     assert ended_after_a_tick() == (True, 1)
