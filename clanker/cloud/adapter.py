@@ -72,6 +72,22 @@ def todays_rates() -> dict[str, float]:
         return {}
 
 
+def declare_gpu(app_name: str, gpu: str) -> str:
+    """Run an app that declares this GPU, if any. Returns the words of Modal's refusal, if any."""
+    image = modal.Image.debian_slim(python_version="3.11")  # the first layer of the real image
+    app = modal.App(app_name, image=image, include_source=False)
+    app.function(gpu=gpu or None)(_never_called)
+    try:
+        with app.run():
+            return ""
+    except modal_errors.Error as error:
+        return str(error)
+
+
+def _never_called() -> None:
+    """Modal judges a function's GPU when the function is declared."""
+
+
 @dataclass(frozen=True)
 class ModalStore:
     entries: modal.Dict

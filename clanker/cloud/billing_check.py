@@ -9,8 +9,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-import modal
-
+from clanker.cloud.adapter import declare_gpu
 from clanker.cloud.calls import billing_error
 
 _CHECKOUT = Path(__file__).parents[2]
@@ -28,20 +27,5 @@ def check_billing(app_name: str, gpu: str | None) -> None:
             raise refusal
 
 
-def _never_called() -> None:
-    """Modal judges a function's GPU when the function is declared."""
-
-
-def _declare(app_name: str, gpu: str) -> None:
-    image = modal.Image.debian_slim(python_version="3.11")  # the first layer of the real image
-    app = modal.App(app_name, image=image, include_source=False)
-    app.function(gpu=gpu or None)(_never_called)
-    try:
-        with app.run():
-            pass
-    except modal.Error as error:
-        print(error)
-
-
 if __name__ == "__main__":
-    _declare(*sys.argv[1:])
+    print(declare_gpu(*sys.argv[1:]))
