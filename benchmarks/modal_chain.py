@@ -20,9 +20,8 @@ from typing import Any
 
 from benchmarks.reporting import parser, show
 from clanker.cloud.ledger import Ledger
-from clanker.cloud.request import PREP_HARDWARE
 from clanker.devices.cards import DEFAULT_GPU
-from clanker.planning.modal_hardware import Hardware
+from clanker.planning.modal_hardware import PREP_HARDWARE, Hardware
 from tests.support.commands import clanker, twin_flags
 from tests.support.hub import Hub
 from tests.support.modal_server import ModalServer

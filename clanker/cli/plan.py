@@ -10,20 +10,23 @@ from clanker.data.stored_options import StoredOptions
 from clanker.devices.cards import DEFAULT_GPU, name_on_modal, parse_gpu
 from clanker.errors import UsageError
 from clanker.log import printable
-from clanker.options import PATH, POSITIVE, flag_name, given, option
+from clanker.options import PATH, POSITIVE, Lines, flag_name, given, option
 from clanker.planning import render
-from clanker.planning.advice import advise, best_of, worthwhile
-from clanker.planning.command_line import Launcher
+from clanker.planning.advice import advise, best_of
+from clanker.planning.command_line import Commands, Launcher
 from clanker.planning.estimate import Machine, Plan, budget_for
+from clanker.planning.instructions import command_table, describe_advice, describe_commands
 from clanker.planning.long_data import shortage
 from clanker.planning.measured import find_speed
-from clanker.planning.modal_hardware import Hardware
+from clanker.planning.modal_hardware import MOST_HOURS, Hardware
 from clanker.planning.parents import PARENTS, KnownParent
+from clanker.planning.quote import Venue, quote_for
+from clanker.planning.source_size import estimate_tokens
 from clanker.recipe.budget import Budget
 from clanker.recipe.builtin import NAMES
 from clanker.recipe.options import DEFAULT_HOURS, BudgetOptions, RecipeOptions
 from clanker.recipe.overrides import parse_overrides
-from clanker.recipe.resolve import chosen_size, find_size, new_recipe
+from clanker.recipe.resolve import chosen_size, file_data, find_size, new_recipe
 from clanker.sizes import SIZES
 from clanker.storage.places import RUNS_ROOT
 from clanker.tables import Table
@@ -31,11 +34,20 @@ from clanker.tables import Table
 
 @dataclass(frozen=True)
 class PlanOptions:
-    dollars: float | None = option("The money to spend, as the run's budget.", POSITIVE)
+    dollars: float | None = option(
+        "The most to spend, on the run and its trials together.", POSITIVE
+    )
     gpu: str | None = option("The card, such as RTX4090; H100:8 is eight.", default=DEFAULT_GPU)
     hours: float | None = option("A session's length.", POSITIVE, default=f"{DEFAULT_HOURS:g}")
     dollars_per_hour: float | None = option(
         "The price of a box that you rent.", POSITIVE, default="Modal's, or a typical one"
+    )
+    source: tuple[str, ...] | None = option(
+        "Your text, as a launcher takes it. Repeatable.",
+        Lines(),
+        default="FineWeb-Edu",
+        metavar="SRC",
+        multiple=True,
     )
     scale: float | None = option(
         "Training tokens that you have, in billions.", POSITIVE, default="4"
@@ -54,12 +66,17 @@ class _Planner:
     machine: Machine
     budget: Budget
     meta: DataMeta | None
+    source_tokens: float | None
+    venue: Venue
+    launcher: Launcher
 
     def plan(self, asked: RecipeOptions, parent: KnownParent | None = None) -> Plan:
         card, count = self.machine.card, self.machine.count
         recipe = new_recipe(asked, ranks=count, source=parent)
         vocab_size = recipe.data.vocab_size or find_size(recipe.size).vocab_size
         tokens = StoredOptions(scale=self.options.scale or recipe.data.scale).max_tokens
+        if self.source_tokens is not None:
+            tokens = int(min(tokens, self.source_tokens))
         if self.meta is not None:
             vocab_size, tokens = self.meta.vocab_size, self.meta.train_tokens
         return Plan(
@@ -73,33 +90,24 @@ class _Planner:
             is_prepared=self.meta is not None and parent is None,
         )
 
+    def commands(self, plan: Plan, recipe: RecipeOptions) -> Commands:
+        return self.launcher.commands(quote_for(plan, self.venue, self.options.dollars), recipe)
+
 
 @command_of(
     RecipeOptions,
     BudgetOptions,
     PlanOptions,
     OutputOptions,
-    first="dollars budget_hours gpu dollars_per_hour scale size init_from recipe",
+    first="dollars budget_hours gpu dollars_per_hour source scale size init_from recipe",
     example="clanker plan --dollars 60 --gpu RTX4090 --dollars-per-hour 0.4",
 )
 def command(
     asked: RecipeOptions, length: BudgetOptions, options: PlanOptions, output: OutputOptions
 ) -> None:
     """Estimate what a budget buys. Without --size, say how best to spend it."""
-    gpu, hours = options.gpu or DEFAULT_GPU, options.hours or DEFAULT_HOURS
-    card, count = parse_gpu(gpu, on_modal=False)
-    on_modal = card.on_modal and not options.dollars_per_hour and not options.data_dir
-    price = Hardware.with_gpu(gpu).dollars_per_hour if on_modal else options.dollars_per_hour
-    machine = Machine(card, count, price)
-    meta = DataFolder.open(options.data_dir).meta if options.data_dir else None
-    planner = _Planner(options, machine, _budget(asked, length, options, machine), meta)
-    launcher = Launcher(
-        session_hours=hours,
-        modal_gpu=name_on_modal(gpu) if on_modal else None,
-        own_price=options.dollars_per_hour,
-        data=_data_options(options, meta),
-        data_dir=options.data_dir,
-    )
+    planner = _planner(asked, length, options)
+    meta, hours = planner.meta, planner.venue.session_hours
     plan, sizes = planner.plan(asked, _parent(asked.init_from)), []
     if _suits_every_size(asked):
         names = [name for name, size in SIZES.items() if size.needs_gpu]
@@ -107,15 +115,15 @@ def command(
     best = best_of(sizes).recipe.size if sizes and plan.budget.unit == "hours" else None
     warning = shortage(plan.recipe, meta) if meta else None
     if asked.size is None and sizes:
-        table, text, ending = _comparison(planner, sizes, asked, launcher)
+        table, text, ending = _comparison(planner, sizes, asked)
     else:
         named = asked if asked.init_from else replace(asked, size=plan.recipe.size)
-        line = launcher.command(worthwhile(plan), named)
-        table = render.as_table(plan, hours) | render.command_table(plan, hours, line)
+        commands = planner.commands(plan, named) if plan.fits else None
+        table = render.as_table(plan, hours) | command_table(commands)
         text = render.long_form(plan, hours)
-        ending = f"{render.describe_cut(plan, hours)}To run it:\n  {line}"
-        if not plan.fits:
-            ending = "It needs a larger card, a smaller --size or a smaller --seq-len."
+        ending = "It needs a larger card, a smaller --size or a smaller --seq-len."
+        if commands:
+            ending = describe_commands(plan, commands)
         if best and best != plan.recipe.size:
             ending = f"By a scaling law, {best} gives the best model for this budget.\n{ending}"
         if asked.init_from and plan.recipe.base == "adapt" and not asked.recipe:
@@ -123,9 +131,39 @@ def command(
     if output.json:
         print_json({**table, "best_size": best, "warning": warning})
         return
-    price_note = render.describe_price(machine, launcher)
-    source_note = None if meta else render.describe_source(plan, options.scale)
+    price_note = render.describe_price(planner.machine, planner.venue.on_modal)
+    source_note = (
+        None if meta else render.describe_source(plan, options.scale, planner.source_tokens)
+    )
     print(printable("\n".join(filter(None, [text, price_note, source_note, warning, ending]))))
+
+
+def _planner(asked: RecipeOptions, length: BudgetOptions, options: PlanOptions) -> _Planner:
+    gpu, hours = options.gpu or DEFAULT_GPU, options.hours or DEFAULT_HOURS
+    card, count = parse_gpu(gpu, on_modal=False)
+    on_modal = card.on_modal and not options.dollars_per_hour and not options.data_dir
+    if on_modal and hours > MOST_HOURS:
+        raise UsageError(
+            f"--hours is one session's length, and Modal allows {MOST_HOURS:g} at most. For the "
+            f"whole run's length, give --budget-hours {hours:g}."
+        )
+    if options.source and options.data_dir:
+        raise UsageError("--source and --data-dir each name the data. Give only one.")
+    price = Hardware.with_gpu(gpu).dollars_per_hour if on_modal else options.dollars_per_hour
+    machine = Machine(card, count, price)
+    meta = DataFolder.open(options.data_dir).meta if options.data_dir else None
+    suffixes = file_data(asked).stored().suffix
+    return _Planner(
+        options=options,
+        machine=machine,
+        budget=_budget(asked, length, options, machine),
+        meta=meta,
+        source_tokens=estimate_tokens(options.source, suffixes) if options.source else None,
+        venue=Venue(hours, on_modal),
+        launcher=Launcher(
+            name_on_modal(gpu) if on_modal else None, _data_options(options, meta), options.data_dir
+        ),
+    )
 
 
 def _suits_every_size(asked: RecipeOptions) -> bool:
@@ -136,29 +174,27 @@ def _suits_every_size(asked: RecipeOptions) -> bool:
 
 
 def _comparison(
-    planner: _Planner, sizes: list[Plan], asked: RecipeOptions, launcher: Launcher
+    planner: _Planner, sizes: list[Plan], asked: RecipeOptions
 ) -> tuple[Table, str, str]:
     """The sizes beside a conversion: for JSON, in words, and the advice."""
-    converting, hours = RecipeOptions(recipe="convert", seed=asked.seed), launcher.session_hours
+    converting, hours = (
+        RecipeOptions(recipe="convert", seed=asked.seed),
+        planner.venue.session_hours,
+    )
     advice = advise(sizes, [planner.plan(converting, parent) for parent in PARENTS])
 
-    def command_for(plan: Plan) -> str:
+    def commands_for(plan: Plan) -> Commands:
         if plan.parent:
-            return launcher.command(plan, replace(converting, init_from=plan.parent))
-        return launcher.command(plan, replace(asked, size=plan.recipe.size))
+            return planner.commands(plan, replace(converting, init_from=plan.parent))
+        return planner.commands(plan, replace(asked, size=plan.recipe.size))
 
-    line = command_for(worthwhile(advice.chosen)) if advice.chosen else None
     table = {
         "sizes": [render.as_table(plan, hours) for plan in sizes],
         "convert": advice.converted and render.as_table(advice.converted, hours),
-        **render.command_table(advice.chosen, hours, line),
+        **command_table(commands_for(advice.chosen) if advice.chosen else None),
     }
     plans = [*sizes, advice.converted] if advice.converted else sizes
-    return (
-        table,
-        render.comparison(plans, hours),
-        render.describe_advice(advice, hours, command_for),
-    )
+    return table, render.comparison(plans, hours), describe_advice(advice, commands_for)
 
 
 def _budget(
@@ -176,7 +212,7 @@ def _budget(
 def _data_options(options: PlanOptions, meta: DataMeta | None) -> PrepOptions:
     """The flags with which a launcher prepares the same text, for whatever tokenizer."""
     if meta is None:
-        return PrepOptions(scale=options.scale)
+        return PrepOptions(source=options.source, scale=options.scale)
     return replace(
         PrepOptions.of(meta.options), vocab_size=None, tokenizer=None, tokenizer_kind=None
     )

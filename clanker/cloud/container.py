@@ -13,14 +13,14 @@ from clanker.cloud.calls import SessionFailedError
 from clanker.cloud.child import Child
 from clanker.cloud.compile_cache import prune_compile_cache, use_compile_cache
 from clanker.cloud.ledger import PLATFORM_SECONDS, Bill
-from clanker.cloud.request import PREP_HARDWARE, ModalRequest, new_id
+from clanker.cloud.request import ModalRequest, new_id
 from clanker.cloud.services import CloudServices, Volume, stop_key
 from clanker.cloud.store import Lease
 from clanker.devices.cards import parse_gpu
 from clanker.errors import UsageError
 from clanker.launch.chain import count_saves
 from clanker.log import log
-from clanker.planning.modal_hardware import Hardware
+from clanker.planning.modal_hardware import PREP_HARDWARE, Hardware
 from clanker.runs.request import PREP_PRICE_VARIABLE
 from clanker.tables import Table
 

@@ -12,12 +12,13 @@ from clanker.cloud import chains
 from clanker.cloud.calls import BillingError, CallCancelledError, CallLostError, SessionFailedError
 from clanker.cloud.credentials import check_session_credentials
 from clanker.cloud.outages import CloudUnavailableError
-from clanker.cloud.request import BACKSTOP_SECONDS, DAY_SECONDS, PREP_HARDWARE, ModalRequest
+from clanker.cloud.request import BACKSTOP_SECONDS, DAY_SECONDS, ModalRequest
 from clanker.cloud.services import CloudServices
 from clanker.errors import ClankerError, UsageError
 from clanker.launch.chain import Streak, count_saves
 from clanker.launch.checks import run_name
 from clanker.log import log
+from clanker.planning.modal_hardware import PREP_HARDWARE
 from clanker.storage.run import FAILURE_FILE
 from clanker.tables import Table, from_table, to_table
 

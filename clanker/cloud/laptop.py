@@ -18,8 +18,6 @@ from clanker.cloud.options import ChainOptions, CloudOptions
 from clanker.cloud.outages import CloudUnavailableError
 from clanker.cloud.request import (
     BACKSTOP_SECONDS,
-    MOST_HOURS,
-    PREP_HARDWARE,
     SMOKE_FLAG,
     ModalRequest,
     new_id,
@@ -33,7 +31,7 @@ from clanker.launch.checks import check_recipe, check_values
 from clanker.launch.options import LaunchOptions
 from clanker.log import counted, format_bytes, log, printable
 from clanker.options import to_arguments
-from clanker.planning.modal_hardware import Hardware
+from clanker.planning.modal_hardware import MOST_HOURS, PREP_HARDWARE, Hardware
 from clanker.recipe.options import DEFAULT_HOURS
 from clanker.recipe.resolve import chosen_size
 from clanker.tables import Table, to_table

@@ -8,11 +8,9 @@ from clanker.launch.options import LaunchOptions
 from clanker.options import parse_arguments
 from clanker.planning.modal_hardware import Hardware
 
-MOST_HOURS = 23.5  # Modal ends a call after a day, and the backstop needs room
 BACKSTOP_SECONDS = 900  # past the deadline, for a last save and upload that overrun
 DAY_SECONDS = 86_400
 SMOKE_FLAG = "--smoke"
-PREP_HARDWARE = Hardware(cores=8, memory_gib=16)
 
 
 def new_id() -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from clanker.errors import UsageError
 
-# Modal's list prices of 2026, in dollars an hour.
+# Modal's list prices as reported in June 2026, and the H100's in December, in dollars an hour.
 CORE_DOLLARS = 0.047
 GIB_DOLLARS = 0.008
 EGRESS_DOLLARS_PER_GIB = 0.04  # since October 2026
@@ -15,42 +15,48 @@ FREE_EGRESS_GIB = 1024  # on the starter plan
 @dataclass(frozen=True)
 class Card:
     name: str  # as Modal spells it, if it has the card
-    memory_gb: int
+    memory_gib: float  # torch's `total_memory` in its users' reports, rounded down
     peak_tflops: float  # dense, in 16 bits with sums in fp32
     dollars_per_hour: float
     most_per_machine: int = 8
     on_modal: bool = True  # if not, the price is a typical one on rental marketplaces
+    has_bf16: bool = True
 
 
 CARDS = {
     card.name: card
     for card in (
-        Card("T4", 16, 65, 0.59),
-        Card("L4", 24, 121, 0.80),
-        Card("A10", 24, 125, 1.10, most_per_machine=4),
-        Card("L40S", 48, 362, 1.95),
-        Card("A100-40GB", 40, 312, 2.10),
-        Card("A100-80GB", 80, 312, 2.50),
-        Card("RTX-PRO-6000", 96, 500, 3.03),
-        Card("H100", 80, 989, 3.95),
-        Card("H200", 141, 989, 4.54),
-        Card("B200", 180, 2250, 6.25),
-        Card("B300", 288, 2250, 7.10),
-        Card("RTX-3090", 24, 71, 0.22, on_modal=False),
-        Card("RTX-4090", 24, 165, 0.40, on_modal=False),
-        Card("RTX-5090", 32, 209, 0.70, on_modal=False),
-        Card("RTX-A4000", 16, 77, 0.17, on_modal=False),
-        Card("RTX-A5000", 24, 111, 0.25, on_modal=False),
-        Card("RTX-A6000", 48, 155, 0.50, on_modal=False),
-        Card("RTX-6000-ADA", 48, 364, 0.77, on_modal=False),
-        Card("A40", 48, 150, 0.44, on_modal=False),
+        Card("T4", 14.5, 65, 0.59, has_bf16=False),
+        Card("L4", 21.9, 121, 0.80),
+        Card("A10", 21.9, 70, 1.10, most_per_machine=4),  # as the slower A10G, which Modal may give
+        Card("L40S", 44.3, 362, 1.95),
+        Card("A100-40GB", 39.3, 312, 2.10),
+        Card("A100-80GB", 79.1, 312, 2.50),
+        Card("RTX-PRO-6000", 94.9, 500, 3.03),
+        Card("H100", 79.1, 989, 4.29),
+        Card("H200", 139.7, 989, 4.54),
+        Card("B200", 178.3, 2250, 6.25),
+        Card("B300", 267.6, 2250, 7.10),
+        Card("RTX-3090", 23.5, 71, 0.22, on_modal=False),
+        Card("RTX-4090", 23.4, 165, 0.40, on_modal=False),
+        Card("RTX-5090", 31.3, 209, 0.70, on_modal=False),
+        Card("RTX-A4000", 15.6, 77, 0.17, on_modal=False),
+        Card("RTX-A5000", 23.5, 111, 0.25, on_modal=False),
+        Card("RTX-A6000", 47.4, 155, 0.50, on_modal=False),
+        Card("RTX-6000-ADA", 47.3, 364, 0.77, on_modal=False),
+        Card("A40", 44.3, 150, 0.44, on_modal=False),
     )
 }
 DEFAULT_GPU = "A100-80GB"
 _ALIASES = {"A100": "A100-40GB", "A10G": "A10"}
 # Modal never upgrades the first to an H200, and may upgrade the second to a B300, at these prices.
 _UPGRADE_CHOICES = {"H100!": "H100", "B200+": "B200"}
-_SLOWER_VARIANTS = {("H100", "PCIE"): 756.0, ("H100", "NVL"): 835.0, ("H200", "NVL"): 835.0}
+_VARIANT_TFLOPS = {  # by words of the driver's name
+    ("H100", "PCIE"): 756.0,
+    ("H100", "NVL"): 835.0,
+    ("H200", "NVL"): 835.0,
+    ("A10",): 125.0,
+}
 
 
 def parse_gpu(text: str, *, on_modal: bool = True) -> tuple[Card, int]:
@@ -84,8 +90,9 @@ def name_on_modal(text: str) -> str:
 def card_named(device_name: str) -> Card | None:
     """For a name as the driver gives it, such as `NVIDIA A100-SXM4-80GB`."""
     words = set(device_name.upper().replace("-", " ").split())
-    card = next((c for c in CARDS.values() if words >= set(c.name.split("-"))), None)
+    names = words | {_ALIASES.get(word, word) for word in words}
+    card = next((c for c in CARDS.values() if names >= set(c.name.split("-"))), None)
     if card is None or words & {"MIG", "LAPTOP"}:
         return None
-    slower = (tflops for pair, tflops in _SLOWER_VARIANTS.items() if words >= set(pair))
-    return replace(card, peak_tflops=next(slower, card.peak_tflops))
+    own = (tflops for variant, tflops in _VARIANT_TFLOPS.items() if words >= set(variant))
+    return replace(card, peak_tflops=next(own, card.peak_tflops))

@@ -56,15 +56,21 @@ class Plan:
     def checkpoint_bytes(self) -> int:
         return state_bytes(self.recipe, self.vocab_size)
 
+    @property
+    def _memory(self) -> Memory:
+        """As the trainer counts it. In fp16 the residual stream stays in fp32."""
+        in_bf16 = self.recipe.narrow_residual and self.machine.card.has_bf16
+        return Memory(replace(self.recipe, narrow_residual=in_bf16), self.vocab_size)
+
     def fit(self, stage: Stage) -> MicroBatching | None:
-        shape, memory = self.recipe.step_shape(stage), Memory(self.recipe, self.vocab_size)
+        shape = self.recipe.step_shape(stage)
         rows = math.ceil(shape.rows / self.machine.count)
-        return memory.fit(rows, shape.row_len, self.machine.card.memory_gb * 2**30)
+        return self._memory.fit(rows, shape.row_len, self.machine.card.memory_gib * 2**30)
 
     def peak_bytes(self, stage: Stage) -> float:
         fit = self.fit(stage) or MicroBatching(1, recompute=True)
         tokens = fit.rows * self.recipe.step_shape(stage).row_len
-        return Memory(self.recipe, self.vocab_size).peak_bytes(tokens, fit.recompute)
+        return self._memory.peak_bytes(tokens, fit.recompute)
 
     @property
     def fits(self) -> bool:

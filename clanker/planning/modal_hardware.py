@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from clanker.devices.cards import CORE_DOLLARS, GIB_DOLLARS, name_on_modal, parse_gpu
 
+MOST_HOURS = 23.5  # of a session: Modal ends a call after a day, and the backstop needs room
 _COORDINATOR_DOLLARS = 0.03  # an hour, for its eighth of a core that cannot be preempted
 _BILLED_AS = {"A10": "a10g", "RTX-PRO-6000": "rtx6000"}  # other cards' rates have their names
 
@@ -48,6 +49,9 @@ class Hardware:
             name = _BILLED_AS.get(card.name, card.name.lower().replace("-", "_"))
             items.append((f"gpu_hour_cost_{name}", count, card.dollars_per_hour))
         return items
+
+
+PREP_HARDWARE = Hardware(cores=8, memory_gib=16)
 
 
 def _is_quoted(name: str, rates: Mapping[str, float]) -> bool:

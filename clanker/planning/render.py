@@ -1,12 +1,9 @@
 """A plan in words, and as a table for JSON."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 
 from clanker.log import format_bytes, format_table
-from clanker.planning.advice import FEWEST_STEPS, Advice, worthwhile
-from clanker.planning.command_line import Launcher
 from clanker.planning.estimate import (
     ASSUMED_MFU,
     SHORTEST_STEP_SECONDS,
@@ -14,6 +11,7 @@ from clanker.planning.estimate import (
     Plan,
     training_hours,
 )
+from clanker.recipe.memory import USABLE_SHARE
 from clanker.recipe.options import DEFAULT_HOURS
 from clanker.recipe.resolve import find_size
 from clanker.recipe.schema import Stage
@@ -45,10 +43,10 @@ def short_form(plan: Plan, hours: float | None, progress: float = 0.0) -> str:
     hours = hours or DEFAULT_HOURS
     sessions = plan.sessions(hours, progress)
     text = (
-        f"{_basis(plan)}: {_name(plan)} ({_count(plan.parameters)} parameters) on {plan.machine} "
-        f"for {plan.budget} sees {_count(plan.tokens)} tokens, {_passes(plan)} passes over "
-        f"the data, and the whole run costs ${plan.dollars(hours):,.2f}. "
-        f"Sessions of {hours:g} h still to go: {sessions}."
+        f"{_basis(plan)}: {_name(plan)} ({format_count(plan.parameters)} parameters) on "
+        f"{plan.machine} for {plan.budget} sees {format_count(plan.tokens)} tokens, "
+        f"{_passes(plan)} passes over the data, and the whole run costs "
+        f"${plan.dollars(hours):,.2f}. Sessions of {hours:g} h still to go: {sessions}."
     )
     if sessions > 1:
         enough = math.floor((plan.hours * progress + training_hours(hours)) * 100) / 100
@@ -87,25 +85,22 @@ def as_table(plan: Plan, hours: float) -> Table:
     }
 
 
-def command_table(plan: Plan | None, hours: float, line: str | None) -> Table:
-    """The command, and what it costs: less than the plan, where its budget is cut."""
-    if plan is None or not plan.fits:
-        return {"command": None, "command_dollars": None}
-    return {"command": line, "command_dollars": round(worthwhile(plan).dollars(hours), 2)}
-
-
 def long_form(plan: Plan, hours: float) -> str:
     table = as_table(plan, hours)
-    data = f"{_passes(plan)} passes over {_count(plan.train_tokens)} tokens"
+    data = f"{_passes(plan)} passes over {format_count(plan.train_tokens)} tokens"
     if plan.passes > 1:
-        data += f"; to repeat none, you need {_count(plan.tokens)}"
+        data += f"; to repeat none, you need {format_count(plan.tokens)}"
     if plan.passes > plan.useful_passes:
         data += f". Expect it to overfit after about {plan.useful_passes:.0f}"
-    memory = f"{format_bytes(table['memory_bytes'])} of {plan.machine.card.memory_gb} GB"
+    card_gib = plan.machine.card.memory_gib
+    memory = (
+        f"{table['memory_bytes'] / 2**30:.1f} GiB, where {USABLE_SHARE * card_gib:.1f} of the "
+        f"card's {card_gib:g} are usable"
+    )
     rows = {
         "Parameters": f"{plan.parameters:,} (exact)",
         "GPU memory": memory if plan.fits else f"{memory}: it does not fit",
-        "Tokens": f"{_count(plan.tokens)}, {_rounded(plan.tokens / plan.parameters)} per "
+        "Tokens": f"{format_count(plan.tokens)}, {_rounded(plan.tokens / plan.parameters)} per "
         f"parameter, at {table['tokens_per_second']:,} a second",
         "Data": data,
         "Disk": f"{format_bytes(table['disk_bytes'])} for checkpoints, "
@@ -136,7 +131,7 @@ def comparison(plans: list[Plan], hours: float) -> str:
             notes.append(f"overfits after about {plan.useful_passes:.0f} passes")
         if plan.measured:
             notes.append("measured speed")
-        counts = (_count(plan.parameters), _count(plan.tokens), _passes(plan))
+        counts = (format_count(plan.parameters), format_count(plan.tokens), _passes(plan))
         spent = (_hours(plan), f"${plan.dollars(hours):,.2f}")
         is_meaningful = loss is not None and loss < math.log(plan.vocab_size)
         shown = f"{loss:.2f}" if is_meaningful else ""
@@ -145,61 +140,34 @@ def comparison(plans: list[Plan], hours: float) -> str:
     return f"{first.budget} on {first.machine}. {_basis(first)}.\n{format_table(rows, indent=2)}"
 
 
-def describe_price(machine: Machine, launcher: Launcher) -> str | None:
+def describe_price(machine: Machine, on_modal: bool) -> str | None:
     price = f"${machine.dollars_per_hour:.2f} an hour"
-    if launcher.own_price:
-        return f"{price} is for all {machine.count} cards together." if machine.count > 1 else None
-    if launcher.modal_gpu:
+    if on_modal:
         return f"{price} is Modal's list price, with cores and memory."
+    if machine.own_price:
+        return f"{price} is for all {machine.count} cards together." if machine.count > 1 else None
     return (
-        f"{price} is typical, and some offers are twice that. Give yours with --dollars-per-hour."
+        f"{price} is typical, and some offers are twice that. Plan again with your own "
+        "--dollars-per-hour, since the limits below hold only at that price."
     )
 
 
-def describe_source(plan: Plan, scale: float | None) -> str:
+def describe_source(plan: Plan, scale: float | None, source_tokens: float | None) -> str | None:
+    """`source_tokens` is what --source holds: infinite if that is not known."""
+    tokens = f"{format_count(plan.train_tokens)} tokens"
+    if source_tokens is not None and math.isfinite(source_tokens):
+        held = f"By its size, the source holds about {format_count(source_tokens)} tokens"
+        is_cut = source_tokens >= plan.train_tokens + 1
+        return f"{held}, of which --scale takes {tokens}." if is_cut else f"{held}."
+    if source_tokens is not None or plan.recipe.data.source:
+        guess = f"The source is taken to hold {tokens}. If it has fewer, say so with --scale."
+        return None if scale else guess
     if not find_size(plan.recipe.size).needs_gpu:
         return (
             f"{plan.recipe.size} is for trials on a CPU. Without a --source it reads Python's "
             "standard library, which is far less text than this."
         )
-    if scale:
-        return "The commands below read FineWeb-Edu. For your own text, give them your --source."
-    return (
-        f"The data is taken to be {plan.train_tokens / 1e9:g}B tokens of FineWeb-Edu. For your "
-        "own, give --scale or --data-dir."
-    )
-
-
-def describe_cut(plan: Plan, hours: float) -> str:
-    """Why the command has less than the budget. Empty if it has all of it."""
-    if (short := worthwhile(plan)) is plan:
-        return ""
-    cut = f"the command is cut to {short.budget}, or ${short.dollars(hours):,.2f}. "
-    if short.overfits:
-        return f"Even {FEWEST_STEPS} steps would overfit this data, and {cut}"
-    return f"Training past {_count(short.tokens)} tokens would be wasted, so {cut}"
-
-
-def describe_advice(advice: Advice, hours: float, command_for: Callable[[Plan], str]) -> str:
-    """It ends with the command of the chosen plan."""
-    scratch, converted, paragraphs = advice.from_scratch, advice.converted, []
-    if scratch:
-        size, data = scratch.recipe.size, f"{_count(scratch.train_tokens)} tokens of data"
-        verdict = f"For a model of your own, {size} gives the best one for this budget and {data}."
-        if advice.is_short_of_data:
-            verdict = f"No size makes a good model from scratch on {data}; {size} is the least bad."
-        paragraphs.append(
-            f"{verdict} {describe_cut(scratch, hours)}"
-            f"To train it:\n  {command_for(worthwhile(scratch))}"
-        )
-    if converted:
-        paragraph = (
-            "For a model to use, convert one. It keeps all that its parent learned from trillions "
-            "of tokens, and writes several tokens a pass. It learns no new facts; for those, use "
-            f"--recipe blocks. To convert it:\n  {command_for(converted)}"
-        )
-        paragraphs.insert(len(paragraphs) if advice.chosen is converted else 0, paragraph)
-    return "\n".join(paragraphs) or "Nothing fits this card. Try a smaller --seq-len."
+    return f"The data is taken to be {tokens} of FineWeb-Edu. For your own, give --source."
 
 
 def _stage_line(plan: Plan, stage: Stage, tokens: float) -> str:
@@ -215,7 +183,7 @@ def _stage_line(plan: Plan, stage: Stage, tokens: float) -> str:
         micro += ", recomputed"
     return (
         f"to {stage.until:>4.0%}  {stage.objective}{rates}, span {shape.span:,}{spread}, {micro}: "
-        f"{_count(tokens)} tokens at {plan.tokens_per_second(stage):,.0f} a second"
+        f"{format_count(tokens)} tokens at {plan.tokens_per_second(stage):,.0f} a second"
     )
 
 
@@ -231,7 +199,7 @@ def _rounded(number: float) -> str:
     return f"{number:.0f}" if number >= 10 else f"{number:.2g}"
 
 
-def _count(number: float) -> str:
+def format_count(number: float) -> str:
     for suffix, scale in (("T", 1e12), ("B", 1e9), ("M", 1e6), ("k", 1e3)):
         if number >= 0.9995 * scale:
             return f"{number / scale:.3g}{suffix}"

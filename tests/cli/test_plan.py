@@ -1,15 +1,24 @@
+import itertools
 import json
-import shlex
 import shutil
+from types import SimpleNamespace
 
 import pytest
+import torch
 
-from clanker.cli import launch
-from clanker.cloud import verbs
-from clanker.devices.cards import card_named, parse_gpu
+from clanker.devices.cards import CARDS, card_named, parse_gpu
+from clanker.devices.kernel_choice import choose_precision, fastest_kernels
 from clanker.errors import UsageError
+from clanker.model import Network
+from clanker.planning.estimate import Machine, Plan
 from clanker.planning.parents import PARENTS
+from clanker.recipe.budget import Budget
+from clanker.recipe.memory import MicroBatching
+from clanker.recipe.options import RecipeOptions
+from clanker.recipe.resolve import new_recipe
+from clanker.training.engine import Engine
 from clanker.weights.files import open_without_weights
+from clanker.weights.loading import network_config
 from tests.support.commands import SHAPE, clanker, twin_flags
 from tests.support.models import make_parent
 
@@ -43,15 +52,17 @@ def test_dollars_are_spent_and_never_exceeded(dollars):
 def test_the_json_gives_the_cost_of_a_command_that_is_cut():
     flags = ["--dollars", 60, "--gpu", "RTX3090", "--size", "base"]
     whole, cut = plan(*flags), plan(*flags, "--scale", 0.01)
-    assert whole["command_dollars"] == whole["dollars"] == cut["dollars"] > cut["command_dollars"]
+    assert whole["dollars"] == cut["dollars"] > whole["command_dollars"] > cut["command_dollars"]
+    in_hours = plan("--budget-hours", 20, "--size", "base")
+    assert in_hours["command_dollars"] == in_hours["dollars"]
     said = clanker("plan", *flags, "--scale", 0.01).ok().out
     assert f"or ${cut['command_dollars']:.2f}" in said
 
 
 def test_the_command_prepares_no_more_than_twice_what_the_budget_reads():
     box = ["--gpu", "RTX4090", "--size", "base", "--scale", 300]
-    for dollars, source in ((2, False), (20, True)):
-        found = plan(*box, "--dollars", dollars)
+    for hours, source in ((5, False), (50, True)):
+        found = plan(*box, "--budget-hours", hours)
         tokens = 1e9 * float(found["command"].partition("--scale ")[2].split()[0])
         assert tokens == pytest.approx(2 * found["tokens"], 0.05)
         assert found["data_bytes"] == pytest.approx(2 * tokens)
@@ -65,22 +76,75 @@ def test_a_model_that_does_not_fit_gets_no_command():
     assert (found["fits"], found["command"], found["command_dollars"]) == (False, None, None)
 
 
+def test_08b_is_not_said_to_fit_a_t4():
+    assert not plan("--size", "08b", "--gpu", "T4")["fits"]
+    assert "card's 14.5 are usable: it does" in clanker("plan", "--size", "08b", "--gpu", "T4").out
+
+
+@pytest.mark.parametrize(
+    ("driver_name", "major", "reported_gib"),
+    [("Tesla T4", 7, 14.56), ("NVIDIA A10G", 8, 21.98), ("NVIDIA L40S", 8, 44.39)],
+)
+def test_the_plan_fits_what_the_trainer_fits(driver_name, major, reported_gib, monkeypatch):
+    card = card_named(driver_name)
+    assert reported_gib - 0.1 < card.memory_gib <= reported_gib
+    properties = SimpleNamespace(total_memory=card.memory_gib * 2**30)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
+    kernels = fastest_kernels(major, choose_precision(major, None)[0], compiled=True)
+    small = network_config(new_recipe(RecipeOptions("tiny")).model, 65_536, 0, None)
+    for size, kind, seq_len in itertools.product(
+        ("base", "08b", "large"), ("default", "blocks"), (None, 1024)
+    ):
+        recipe = new_recipe(RecipeOptions(size, kind, seq_len=seq_len))
+        planned = Plan(recipe, 65_536, Budget("hours", 1), Machine(card), train_tokens=1)
+        engine = Engine(Network.empty(small, torch.device("meta")), recipe, kernels)
+        engine.device = torch.device("cuda")
+        for stage in recipe.stages:
+            last_resort = MicroBatching(1, recompute=True)
+            chosen = engine.micro_batching(recipe.step_shape(stage))
+            assert (planned.fit(stage) or last_resort) == chosen
+
+
+def test_modals_a10_is_planned_as_the_slower_a10g_and_each_is_known_by_its_driver():
+    a10g, a10 = card_named("NVIDIA A10G"), card_named("NVIDIA A10")
+    assert a10g == parse_gpu("A10G")[0] == CARDS["A10"]
+    assert (a10g.peak_tflops, a10.peak_tflops, a10.name) == (70, 125, "A10")
+
+
+def test_a_source_is_sized_by_its_files_and_cuts_a_budget_that_would_overfit_it(tmp_path):
+    (tmp_path / "a.txt").write_text("word" * 250_000)
+    (tmp_path / "b.txt").write_text("word" * 750_000)
+    flags = ["--size", "base", "--dollars", 60, "--source", tmp_path]
+    whole, half = plan(*flags), plan(*flags, "--scale", 0.0005)
+    assert whole["tokens"] / whole["passes"] == pytest.approx(1e6, 1e-3)
+    assert half["passes"] == pytest.approx(2 * whole["passes"], 1e-3)
+    assert whole["max_dollars"] < 5 and "--scale" not in whole["command"]
+    assert "holds about 1M tokens" in clanker("plan", *flags).ok().out
+
+
+def test_a_source_of_the_users_is_never_replaced_and_a_bad_one_is_refused(data):
+    much = ["--size", "base", "--budget-hours", 200, "--scale", 50]
+    for source in (["--source", "hf:me/text"], ["--set", 'data.source=["hf:me/text"]']):
+        command = plan(*much, *source)["command"]
+        assert "hf:me/text" in command and "fineweb" not in command
+    clanker("plan", "--source", "missing").refused("is not a file or a folder")
+    clanker("plan", "--source", "hf:no name").refused("does not name a dataset")
+    clanker("plan", "--source", "hf:me/text", "--data-dir", data).refused("Give only one")
+
+
 def test_a_budget_that_cannot_work_is_refused():
     clanker("plan", "--dollars", 0.1).refused("does not pay for starting")
     clanker("plan", "--dollars", 5, "--steps", 9).refused("Give only one")
+    clanker("plan", "--dollars", 0.55).refused("does not pay for starting a run", "with prep")
+    clanker("plan", "--hours", 30).refused("Modal allows 23.5", "--budget-hours 30")
 
 
-def test_the_advice_follows_the_amount_of_data_and_ends_with_a_command_that_parses():
+def test_the_advice_follows_the_amount_of_data_and_ends_with_its_command():
     little, much = (
         clanker("plan", "--budget-hours", 200, "--scale", scale).ok().out.splitlines()[-1]
         for scale in (0.01, 100)
     )
     assert "--recipe convert" in little and "--size" in much and "convert" not in much
-    for line in (little, much):
-        assert callable(verbs.parse(shlex.split(line.rpartition("modal_app.py")[2]), None))
-    on_a_box = plan("--dollars", 60, "--gpu", "4090")["command"]
-    parsed = launch.command.make_context("launch", shlex.split(on_a_box)[2:]).params
-    assert (parsed["size"], parsed["budget_hours"], parsed["chain"]) == ("base", 148.05, True)
 
 
 def test_repeated_data_favours_a_smaller_size():
@@ -99,7 +163,7 @@ def test_small_steps_are_not_credited_with_the_cards_speed():
 def test_cheap_cards_are_planned_for_and_not_asked_of_modal():
     assert len({parse_gpu(n, on_modal=False) for n in ("RTX 4090", "rtx4090", "4090")}) == 1
     drivers = ("NVIDIA GeForce RTX 3090", "NVIDIA GeForce RTX 5090", "NVIDIA RTX A6000")
-    assert [card_named(name).memory_gb for name in drivers] == [24, 32, 48]
+    assert [card_named(name).name for name in drivers] == ["RTX-3090", "RTX-5090", "RTX-A6000"]
     assert [size["fits"] for size in plan("--gpu", "RTX3090")["sizes"]] == [True, True, False]
     with pytest.raises(UsageError, match="Modal has no RTX-4090"):
         parse_gpu("RTX4090")

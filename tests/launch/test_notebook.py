@@ -1,24 +1,36 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from tests.support.commands import ROOT, SHAPE, clean_environment
+from tests.support.commands import QUICK, ROOT, SHAPE, clean_environment
+from tests.support.hub import TOKEN
 from tests.support.models import make_parent
 from tests.support.runs import logged, status
 
+# What huggingface_hub asks of Colab's kernel. The kernel's children have none of it.
+COLAB_KERNEL = f"""
+import builtins, sys, types
+builtins.get_ipython = lambda: "<google.colab._shell.Shell object>"
+secrets = types.SimpleNamespace(get={{"HF_TOKEN": {TOKEN!r}}}.get)
+sys.modules["google.colab"] = types.SimpleNamespace(userdata=secrets)
+sys.modules["google.colab.errors"] = types.SimpleNamespace(Error=Exception)
+"""
 
-def run_cells(folder, env, **settings):
+
+def run_cells(folder, env, kernel="", **settings):
     """As a new machine would, with `settings` in place of the first cell's."""
     cells = json.loads((ROOT / "docs/first_gpu.ipynb").read_text())["cells"]
     first, *rest = ("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
     own = (f"{name} = {value!r}" for name, value in settings.items())
     folder.mkdir()
     result = subprocess.run(
-        [sys.executable, "-c", "\n".join([first, *own, *rest])],
+        [sys.executable, "-c", "\n".join([kernel, first, *own, *rest])],
         cwd=folder,
         env=clean_environment() | env | {"PYTHONPATH": str(ROOT)},
+        stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
     )
@@ -48,3 +60,15 @@ def test_the_notebook_trains_resumes_through_the_hub_and_talks(
     assert (status(run).state, status(run).objective) == ("finished", "block")
     assert logged(run, "time")[:3] == logged(tmp_path / "a/checkpoints/first", "time")
     assert converts or "The sea was" in said
+
+
+@pytest.mark.slow
+def test_colabs_secret_reaches_the_trainer_and_is_neither_shown_nor_stored(hub, corpus, tmp_path):
+    env = {name: value for name, value in hub.env().items() if name != "HF_TOKEN"}
+    options = [*QUICK, "--steps", "2", "--vocab-size", "300"]
+    settings = {"HF_REPO": "me/first", "PARENT": None, "SOURCE": str(corpus), "OPTIONS": options}
+    said = run_cells(tmp_path / "colab", env, COLAB_KERNEL, **settings)
+    assert hub.steps("me/first")[-1] == 2
+    files = [path for top in (tmp_path, Path(env["HF_HOME"])) for path in top.rglob("*")]
+    written = b"".join(path.read_bytes() for path in files if path.is_file())
+    assert TOKEN not in said and TOKEN.encode() not in written
