@@ -15,6 +15,7 @@ FREE_EGRESS_GIB = 1024  # on the starter plan
 @dataclass(frozen=True)
 class Card:
     name: str  # as Modal spells it, if it has the card
+    memory_gb: int  # as it is sold, which is more than a program gets
     memory_gib: float  # torch's `total_memory` in its users' reports, rounded down
     peak_tflops: float  # dense, in 16 bits with sums in fp32
     dollars_per_hour: float
@@ -26,25 +27,25 @@ class Card:
 CARDS = {
     card.name: card
     for card in (
-        Card("T4", 14.5, 65, 0.59, has_bf16=False),
-        Card("L4", 21.9, 121, 0.80),
-        Card("A10", 21.9, 70, 1.10, most_per_machine=4),  # as the slower A10G, which Modal may give
-        Card("L40S", 44.3, 362, 1.95),
-        Card("A100-40GB", 39.3, 312, 2.10),
-        Card("A100-80GB", 79.1, 312, 2.50),
-        Card("RTX-PRO-6000", 94.9, 500, 3.03),
-        Card("H100", 79.1, 989, 4.29),
-        Card("H200", 139.7, 989, 4.54),
-        Card("B200", 178.3, 2250, 6.25),
-        Card("B300", 267.6, 2250, 7.10),
-        Card("RTX-3090", 23.5, 71, 0.22, on_modal=False),
-        Card("RTX-4090", 23.4, 165, 0.40, on_modal=False),
-        Card("RTX-5090", 31.3, 209, 0.70, on_modal=False),
-        Card("RTX-A4000", 15.6, 77, 0.17, on_modal=False),
-        Card("RTX-A5000", 23.5, 111, 0.25, on_modal=False),
-        Card("RTX-A6000", 47.4, 155, 0.50, on_modal=False),
-        Card("RTX-6000-ADA", 47.3, 364, 0.77, on_modal=False),
-        Card("A40", 44.3, 150, 0.44, on_modal=False),
+        Card("T4", 16, 14.5, 65, 0.59, has_bf16=False),
+        Card("L4", 24, 21.9, 121, 0.80),
+        Card("A10", 24, 21.9, 70, 1.10, most_per_machine=4),  # Modal may give this slower A10G
+        Card("L40S", 48, 44.3, 362, 1.95),
+        Card("A100-40GB", 40, 39.3, 312, 2.10),
+        Card("A100-80GB", 80, 79.1, 312, 2.50),
+        Card("RTX-PRO-6000", 96, 94.9, 500, 3.03),
+        Card("H100", 80, 79.1, 989, 4.29),
+        Card("H200", 141, 139.7, 989, 4.54),
+        Card("B200", 180, 178.3, 2250, 6.25),
+        Card("B300", 288, 267.6, 2250, 7.10),
+        Card("RTX-3090", 24, 23.5, 71, 0.22, on_modal=False),
+        Card("RTX-4090", 24, 23.4, 165, 0.40, on_modal=False),
+        Card("RTX-5090", 32, 31.3, 209, 0.70, on_modal=False),
+        Card("RTX-A4000", 16, 15.6, 77, 0.17, on_modal=False),
+        Card("RTX-A5000", 24, 23.5, 111, 0.25, on_modal=False),
+        Card("RTX-A6000", 48, 47.4, 155, 0.50, on_modal=False),
+        Card("RTX-6000-ADA", 48, 47.3, 364, 0.77, on_modal=False),
+        Card("A40", 48, 44.3, 150, 0.44, on_modal=False),
     )
 }
 DEFAULT_GPU = "A100-80GB"

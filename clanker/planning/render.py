@@ -92,10 +92,10 @@ def long_form(plan: Plan, hours: float) -> str:
         data += f"; to repeat none, you need {format_count(plan.tokens)}"
     if plan.passes > plan.useful_passes:
         data += f". Expect it to overfit after about {plan.useful_passes:.0f}"
-    card_gib = plan.machine.card.memory_gib
+    card = plan.machine.card
     memory = (
-        f"{table['memory_bytes'] / 2**30:.1f} GiB, where {USABLE_SHARE * card_gib:.1f} of the "
-        f"card's {card_gib:g} are usable"
+        f"{table['memory_bytes'] / 2**30:.1f} GiB, where a card of {card.memory_gb} GB has "
+        f"{USABLE_SHARE * card.memory_gib:.1f} GiB to use"
     )
     rows = {
         "Parameters": f"{plan.parameters:,} (exact)",
@@ -143,7 +143,10 @@ def comparison(plans: list[Plan], hours: float) -> str:
 def describe_price(machine: Machine, on_modal: bool) -> str | None:
     price = f"${machine.dollars_per_hour:.2f} an hour"
     if on_modal:
-        return f"{price} is Modal's list price, with cores and memory."
+        return (
+            f"{price} is Modal's list price of 2026, with cores and memory. The commands ask for "
+            "today's: if it is higher, the run pauses at its --max-dollars until you raise that."
+        )
     if machine.own_price:
         return f"{price} is for all {machine.count} cards together." if machine.count > 1 else None
     return (

@@ -78,7 +78,8 @@ def test_a_model_that_does_not_fit_gets_no_command():
 
 def test_08b_is_not_said_to_fit_a_t4():
     assert not plan("--size", "08b", "--gpu", "T4")["fits"]
-    assert "card's 14.5 are usable: it does" in clanker("plan", "--size", "08b", "--gpu", "T4").out
+    said = clanker("plan", "--size", "08b", "--gpu", "T4").ok().out
+    assert "a card of 16 GB has 12.8 GiB to use: it does not fit" in said
 
 
 @pytest.mark.parametrize(
@@ -163,7 +164,7 @@ def test_small_steps_are_not_credited_with_the_cards_speed():
 def test_cheap_cards_are_planned_for_and_not_asked_of_modal():
     assert len({parse_gpu(n, on_modal=False) for n in ("RTX 4090", "rtx4090", "4090")}) == 1
     drivers = ("NVIDIA GeForce RTX 3090", "NVIDIA GeForce RTX 5090", "NVIDIA RTX A6000")
-    assert [card_named(name).name for name in drivers] == ["RTX-3090", "RTX-5090", "RTX-A6000"]
+    assert [card_named(name).memory_gb for name in drivers] == [24, 32, 48]
     assert [size["fits"] for size in plan("--gpu", "RTX3090")["sizes"]] == [True, True, False]
     with pytest.raises(UsageError, match="Modal has no RTX-4090"):
         parse_gpu("RTX4090")

@@ -191,7 +191,7 @@ def test_stop_lets_a_trainer_save_although_the_laptops_clock_is_ahead(services):
 def test_modals_names_for_gpus_are_priced_and_passed_on(asked, name, dollars):
     hardware = Hardware.with_gpu(asked)
     assert (hardware.gpu, round(hardware.dollars_per_hour, 2)) == (name, dollars)
-    assert card_named("NVIDIA RTX PRO 6000 Blackwell Server Edition").name == "RTX-PRO-6000"
+    assert card_named("NVIDIA RTX PRO 6000 Blackwell Server Edition").memory_gb == 96
 
 
 def test_egress_past_the_free_tebibyte_is_part_of_the_cost(services):
