@@ -71,7 +71,7 @@ class Quote:
 def quote_for(plan: Plan, venue: Venue, dollars: float | None) -> Quote:
     """Prepared data goes to train.py, which has no trials."""
     plan = worthwhile(plan)
-    quote = Quote(plan, venue, is_long=plan.hours >= _LONG_HOURS)
+    quote = Quote(plan, venue, is_long=round(plan.hours, 2) >= _LONG_HOURS)
     if quote.is_long and not plan.is_prepared:
         quote = replace(quote, smoke_limit=_in_cents(_SMOKE_HOURS * plan.machine.dollars_per_hour))
         if is_untuned(plan) and sweep_limit(plan, venue) <= _MOST_SWEEP_SHARE * venue.limit(plan):
