@@ -11,6 +11,7 @@ from clanker.runs.view import RunView
 from clanker.storage.costs import dollars_spent
 from clanker.storage.places import find_run
 from clanker.storage.run import RunFolder
+from clanker.sweeps.ranking import verdict
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ def command(names: tuple[str, ...], options: ReportOptions) -> None:
     ]
     folder = places[0].path if isinstance(places[0], RunFolder) else Path()
     out = options.out or folder / "report.html"
-    write_report(views, out)
+    write_report(views, verdict(views), out)
     print(printable(f"The report is in {out}."))
 
 

@@ -3,11 +3,11 @@
 from clanker import _STARTED
 from clanker.cli.declaring import OutputOptions, command_of, print_json
 from clanker.launch.options import LaunchOptions, MachineOptions
-from clanker.launch.pilots import SWEEP_HELP, SweepOptions, plan_pilots, sweep_name
 from clanker.log import printable
 from clanker.recipe.options import DEFAULT_HOURS
 from clanker.storage.places import RUNS_ROOT
 from clanker.streams import protect_output
+from clanker.sweeps.pilots import SWEEP_HELP, SweepOptions, plan_pilots, sweep_name
 
 
 @command_of(
@@ -27,8 +27,8 @@ def command(
 
     The same command goes on with a sweep that was stopped.
     """
-    from clanker.launch.local_pilots import LocalTrainer
-    from clanker.launch.sweep import Sweep
+    from clanker.sweeps.local_trainer import LocalTrainer
+    from clanker.sweeps.sweep import Sweep
 
     protect_output()
     machine.require_price(options)

@@ -33,16 +33,14 @@ from clanker.cloud.options import (
     WhichRun,
 )
 from clanker.cloud.overview import describe_runs, list_runs
-from clanker.cloud.pilots import ModalTrainer
 from clanker.cloud.stopping import stop_session
+from clanker.cloud.sweep_trainer import ModalTrainer
 from clanker.cloud.uploads import Uploads
 from clanker.devices.cards import DEFAULT_GPU, parse_gpu
 from clanker.errors import UsageError
 from clanker.evaluation.options import EvalOptions
 from clanker.inference.options import SamplingOptions
 from clanker.launch.options import MAIN_OPTIONS, LaunchOptions
-from clanker.launch.pilots import SWEEP_HELP, SweepOptions, plan_pilots, sweep_name
-from clanker.launch.sweep import Sweep
 from clanker.log import printable
 from clanker.mirror.history import check_mirror_options
 from clanker.mirror.options import MirrorOptions
@@ -52,6 +50,8 @@ from clanker.runs.status import describe
 from clanker.sizes import DEFAULT_SIZE
 from clanker.storage.places import RUNS_ROOT
 from clanker.storage.run import check_run_name
+from clanker.sweeps.pilots import SWEEP_HELP, SweepOptions, plan_pilots, sweep_name
+from clanker.sweeps.sweep import Sweep
 
 Action = Callable[[Laptop], int | None]
 

@@ -1,7 +1,6 @@
 """A launcher's data: found under the data root, fetched from the mirror, rebuilt, or prepared."""
 
 import dataclasses
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -96,10 +95,11 @@ class DataRoot:
         return self.path / specs.data_key(options, self._pins), options
 
     def _check_agrees(self, meta: DataMeta) -> None:
-        for request, kept in data_disagreements(meta, self.asked):
+        for name, asked in changed_options(meta, self.asked).items():
+            kept = getattr(PrepOptions.of(meta.options), name)
             raise UsageError(
-                f"{request}, but this run's data has {kept}, and a run's data cannot change. "
-                "Leave the option out, or start another run."
+                f"{flag_name(name)} is {shown(asked)}, but this run's data has {shown(kept)}, and "
+                "a run's data cannot change. Leave the option out, or start another run."
             )
 
     def _find(self, run: RunRecord) -> DataFolder | None:
@@ -114,15 +114,17 @@ class DataRoot:
         return None
 
 
-def data_disagreements(meta: DataMeta, options: PrepOptions) -> Iterator[tuple[str, str]]:
-    """What the options ask for, and the data's value.
+def changed_options(meta: DataMeta, options: PrepOptions) -> dict[str, Any]:
+    """The given options that this data was not prepared with.
 
     Local files may have moved or been renamed, so their paths are not compared.
     """
-    for name, asked in given(PrepOptions.of(specs.absolute(options).stored())):
-        kept = getattr(PrepOptions.of(meta.options), name)
-        if asked != kept and not _may_have_moved(name, asked, kept, meta):
-            yield f"{flag_name(name)} is {shown(asked)}", shown(kept)
+    kept = vars(PrepOptions.of(meta.options))
+    return {
+        name: asked
+        for name, asked in given(PrepOptions.of(specs.absolute(options).stored()))
+        if asked != kept[name] and not _may_have_moved(name, asked, kept[name], meta)
+    }
 
 
 def _may_have_moved(name: str, asked: Any, kept: Any, meta: DataMeta) -> bool:
@@ -139,4 +141,6 @@ def _may_have_moved(name: str, asked: Any, kept: Any, meta: DataMeta) -> bool:
 
 
 def shown(value: object) -> str:
-    return " ".join(map(str, value)) if isinstance(value, tuple) else str(value or "none")
+    if value is None:
+        return "none"
+    return " ".join(map(str, value)) if isinstance(value, tuple) else str(value)

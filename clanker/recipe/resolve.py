@@ -148,11 +148,16 @@ def disagreements(stored: Recipe, options: RecipeOptions) -> Iterator[tuple[str,
     for path, asked in flattened(to_table(with_stage_overrides(stored, overrides))).items():
         if asked != kept_stages.get(path):
             yield f"--set has {path} = {asked}", kept_stages.get(path)
-    from_file = _asked_table(options)
-    from_file.pop("data", None)  # data is compared by its fingerprint
-    wanted = from_table(Recipe, _merge(have, from_file), _where(options))
-    for path, asked, kept in _differences(to_table(with_stage_overrides(wanted, overrides)), have):
+    for path, asked, kept in _differences(to_table(with_options(stored, options)), have):
         yield f"--recipe {options.recipe} has {path} = {asked}", kept
+
+
+def with_options(stored: Recipe, options: RecipeOptions) -> Recipe:
+    """The stored recipe, with whatever the options give in place of its own values."""
+    asked = _asked_table(options)
+    asked.pop("data", None)  # data is compared by its fingerprint
+    recipe = from_table(Recipe, _merge(to_table(stored), asked), _where(options))
+    return with_stage_overrides(recipe, parse_overrides(options.set))
 
 
 def _where(options: RecipeOptions) -> str:

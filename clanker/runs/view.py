@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from clanker.recipe.budget import Budget
 from clanker.recipe.files import read_recipe
 from clanker.recipe.schema import Recipe
 from clanker.runs.status import Status, read_status
@@ -56,14 +57,16 @@ class RunView:
 
     @property
     def settings(self) -> Table:
-        """The budget and every field of the recipe, by the names that --set takes."""
-        recipe = {"optimizer.lr_scale": 1.0, **flattened(to_table(self.recipe))}
-        return {"budget": self.status.budget, **recipe}
+        return settings_of(self.recipe, self.record.budget)
 
 
-def differing_settings(runs: Sequence[RunView]) -> dict[str, list[object]]:
-    """Each setting in which they differ, with every run's value."""
-    tables = [run.settings for run in runs]
+def settings_of(recipe: Recipe, budget: Budget | None) -> Table:
+    """The budget and every field of the recipe, by the names that --set takes."""
+    return {"budget": budget, "optimizer.lr_scale": 1.0, **flattened(to_table(recipe))}
+
+
+def differing_settings(tables: Sequence[Table]) -> dict[str, list[object]]:
+    """Each setting in which they differ, with its value in every table."""
     names = dict.fromkeys(name for table in tables for name in table)
     values = {name: [table.get(name) for table in tables] for name in names}
     return {name: row for name, row in values.items() if any(each != row[0] for each in row)}

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from clanker.log import format_duration, printable
 from clanker.recipe.budget import in_words
-from clanker.runs.ranking import is_scored, rank, why_incomparable
 from clanker.runs.view import RunView, differing_settings
 from clanker.storage.costs import sessions_in
 from clanker.storage.metrics import Event, of_kind
@@ -38,10 +37,10 @@ def page(title: str, body: str) -> str:
     return _PAGE.format(title=escape(printable(title)), body=body)
 
 
-def render(runs: Sequence[RunView]) -> str:
+def render(runs: Sequence[RunView], verdict: str) -> str:
     body = [
         _summary(runs),
-        _comparison(runs),
+        _comparison(runs, verdict),
         f'<div class="charts">{"".join(_charts(runs))}</div>',
     ]
     body.append(
@@ -90,10 +89,9 @@ def _summary(runs: Sequence[RunView]) -> str:
     return table(header, rows)
 
 
-def _comparison(runs: Sequence[RunView]) -> str:
-    verdict = rank(runs) or why_incomparable(list(filter(is_scored, runs)))
+def _comparison(runs: Sequence[RunView], verdict: str) -> str:
     parts = [f"<p>{_text(verdict)}</p>"] if verdict else []
-    if differences := differing_settings(runs):
+    if differences := differing_settings([run.settings for run in runs]):
         header = ["Setting", *(_text(run.status.name) for run in runs)]
         rows = [
             [_text(name), *("" if value is None else _text(value) for value in values)]
@@ -103,9 +101,9 @@ def _comparison(runs: Sequence[RunView]) -> str:
     return "".join(parts)
 
 
-def write_report(runs: Sequence[RunView], path: Path) -> None:
+def write_report(runs: Sequence[RunView], verdict: str, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(render(runs), encoding="utf-8", errors="replace")
+    path.write_text(render(runs, verdict), encoding="utf-8", errors="replace")
 
 
 def _charts(runs: Sequence[RunView]) -> list[str]:

@@ -15,11 +15,11 @@ from clanker.cloud.options import CloudOptions
 from clanker.devices.cards import FREE_EGRESS_GIB
 from clanker.launch.checks import check_recipe, check_values
 from clanker.launch.options import LaunchOptions, MachineOptions
-from clanker.launch.pilots import SweepOptions, plan_pilots
 from clanker.mirror.options import DEFAULT_MIRROR_MINUTES
 from clanker.options import collect
 from clanker.planning.estimate import SESSION_OVERHEAD_HOURS
 from clanker.planning.modal_hardware import PREP_HARDWARE, Hardware
+from clanker.sweeps.pilots import SweepOptions, plan_pilots
 from tests.support.models import make_parent
 
 PRICED = ["--gpu", "4090", "--dollars-per-hour", 0.5]

@@ -46,7 +46,7 @@ def _nats(value: float) -> str:
     return f"{value:.3f}" if value == 0 or value >= 0.001 else f"{value:.5f}"
 
 
-def why_incomparable(runs: Sequence[RunView]) -> str | None:
+def _why_incomparable(runs: Sequence[RunView]) -> str | None:
     """Why their bounds cannot be set side by side, if they cannot."""
     if len({run.record.data.fingerprint for run in runs}) > 1:
         return "These runs' bounds do not compare, since their text or their tokenizers differ."
@@ -66,11 +66,11 @@ def rank(runs: Sequence[RunView]) -> Ranking | None:
     Of runs that differ only in their seeds, the first competes and the second measures the noise.
     """
     scored = list(filter(is_scored, runs))
-    rivals = [run for run in scored if _twins(run, scored)[0] is run]
-    if len(rivals) < 2 or why_incomparable(scored):
+    rivals = [run for run in scored if _same_but_for_seed(run, scored)[0] is run]
+    if len(rivals) < 2 or _why_incomparable(scored):
         return None
     winner, runner_up, *_ = sorted(rivals, key=_score)
-    repeats = _twins(winner, scored)[1:]
+    repeats = _same_but_for_seed(winner, scored)[1:]
     return Ranking(
         winner=winner.status.name,
         runner_up=runner_up.status.name,
@@ -79,6 +79,11 @@ def rank(runs: Sequence[RunView]) -> Ranking | None:
         text_noise=_paired_stderr(_final(winner), _final(runner_up)),
         seed_noise=abs(_score(repeats[0]) - _score(winner)) if repeats else None,
     )
+
+
+def verdict(runs: Sequence[RunView]) -> str:
+    """For a report: which is the best, or why that cannot be told. Empty for a single run."""
+    return str(rank(runs) or _why_incomparable(list(filter(is_scored, runs))) or "")
 
 
 def _final(run: RunView) -> Event:
@@ -90,11 +95,11 @@ def _score(run: RunView) -> float:
     return _final(run)["val_nelbo"]
 
 
-def _twins(run: RunView, runs: Sequence[RunView]) -> list[RunView]:
+def _same_but_for_seed(run: RunView, runs: Sequence[RunView]) -> list[RunView]:
     return [
         other
         for other in runs
-        if other is run or differing_settings([run, other]).keys() == {"seed"}
+        if other is run or differing_settings([run.settings, other.settings]).keys() == {"seed"}
     ]
 
 

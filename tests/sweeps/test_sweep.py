@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import signal
 from dataclasses import replace
@@ -9,12 +10,13 @@ from clanker.data.options import PrepOptions
 from clanker.errors import ClankerError, UsageError
 from clanker.launch.data import new_options
 from clanker.launch.options import LaunchOptions
-from clanker.launch.pilots import SweepOptions, plan_pilots
-from clanker.launch.sweep import Sweep
 from clanker.recipe.options import RecipeOptions
 from clanker.recipe.resolve import new_recipe
 from clanker.runs.view import RunView
 from clanker.storage.run import RunFolder
+from clanker.sweeps.pilots import SweepOptions, plan_pilots
+from clanker.sweeps.ranking import verdict
+from clanker.sweeps.sweep import Sweep
 from clanker.watching.report import render
 from tests.support.commands import SHAPE, Command, clanker
 from tests.support.faults import descendants
@@ -135,23 +137,23 @@ def test_a_finished_pilot_with_other_options_is_not_counted(twin, tmp_path):
     trainer = Scripted(twin, {1: 3.1, 2: 3.0})
     Sweep(pilots_of("1,2"), trainer, None).run(tmp_path / "report.html")
     changed = Sweep(pilots_of("1,2", assignments=("batch=3",)), trainer, None)
-    with pytest.raises(UsageError, match=r"batch = 3, but the earlier pilot .* --run"):
+    with pytest.raises(UsageError, match=r"batch is 3, but the earlier pilot .* --run"):
         changed.run(tmp_path / "report.html")
     trainer.views = {name: view for name, view in trainer.views.items() if "again" in name}
     changed = Sweep(pilots_of("1,2", assignments=("batch=3",)), trainer, None)
-    with pytest.raises(UsageError, match=r"batch = 3, but the earlier pilot \S+-again"):
+    with pytest.raises(UsageError, match=r"batch is 3, but the earlier pilot \S+-again"):
         changed.run(tmp_path / "report.html")
 
 
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"assignments": ("batch=3",)}, "the setting batch, which is 3"),
-        ({"assignments": ("optimizer.weight_decay=0.3",)}, "optimizer.weight_decay, which is 0.3"),
-        ({"vocab_size": 320}, "--vocab-size, which is 320"),
-        ({"source": ("hf:them/text",)}, "--source, which is hf:them/text"),
-        ({"text_field": ("body",)}, "--text-field, which is body"),
-        ({"scale": 0.5}, "--scale, which is 0.5"),
+        ({"assignments": ("batch=3",)}, r"batch is \d+, but .* has 3,"),
+        ({"assignments": ("optimizer.weight_decay=0.3",)}, "optimizer.weight_decay is .* has 0.3,"),
+        ({"vocab_size": 320}, "--vocab-size is .* has 320,"),
+        ({"source": ("hf:them/text",)}, "--source is .* has hf:them/text,"),
+        ({"text_field": ("body",)}, "--text-field is none, .* has body,"),
+        ({"scale": 0.5}, "--scale is .* has 0.5,"),
     ],
 )
 def test_no_pilot_begins_without_an_option_that_the_earlier_ones_had(
@@ -160,7 +162,7 @@ def test_no_pilot_begins_without_an_option_that_the_earlier_ones_had(
     trainer, report = Scripted(twin, {1: 3.1, 2: 3.0, 4: 2.9}), tmp_path / "report.html"
     Sweep(pilots_of("1,2", **options), trainer, None).run(report)
     assert Sweep(pilots_of("1,2"), trainer, None).run(report).is_complete
-    assert words in str(Sweep(pilots_of("1,2,4"), trainer, None).run(report).stopped_by)
+    assert re.search(words, str(Sweep(pilots_of("1,2,4"), trainer, None).run(report).stopped_by))
     assert len(trainer.limits) == 3
     assert Sweep(pilots_of("1,2,4", **options), trainer, None).run(report).is_complete
 
@@ -235,7 +237,8 @@ def test_a_pilot_on_other_data_is_never_ranked(twin, tmp_path):
     trainer.template = replace(trainer.template, record=other)
     with pytest.raises(UsageError, match="differ in their data"):
         Sweep(pilots_of("1,2,4"), trainer, None).run(report)
-    page = render(list(trainer.views.values()))
+    runs = list(trainer.views.values())
+    page = render(runs, verdict(runs))
     assert "their text or their tokenizers differ" in page and "is the best" not in page
 
 
@@ -250,13 +253,13 @@ def test_a_changed_budget_data_or_parent_is_refused_before_anything_is_spent(cor
         (["--steps", 8], "budget is 8 steps, but the earlier pilot"),
         (["--steps", 2], "budget is 2 steps, but the earlier pilot"),
         (["--vocab-size", 320], "--vocab-size is 320, but the earlier pilot"),
-        (["--init-from", "them/parent"], "has no parent"),
+        (["--init-from", "them/parent"], "--init-from is them/parent, but the earlier pilot"),
         (["--source", text, "--source", corpus], "--source is"),
     ]:
         clanker(*sweep, "--lr-scale", 2, *flags, cwd=tmp_path).refused(words, "--run")
     more = [*shape, "--lr-scale", 2, "--steps", 4]
-    clanker(*more, "--source", text, cwd=tmp_path).refused("leaves out --vocab-size")
-    clanker(*more, "--vocab-size", 300, cwd=tmp_path).refused("leaves out --source")
+    clanker(*more, "--source", text, cwd=tmp_path).refused("--vocab-size is", "has 300")
+    clanker(*more, "--vocab-size", 300, cwd=tmp_path).refused("--source is builtin")
     clanker(*shape, cwd=tmp_path).refused("budget is 200 steps", "has 4 steps")
     assert clanker(*sweep, "--source", corpus, cwd=tmp_path).ok().out == first.out  # it only moved
     text.write_text(text.read_text() + '{"text": "One more."}\n')

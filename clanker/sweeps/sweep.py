@@ -11,19 +11,20 @@ from pathlib import Path
 from typing import Protocol
 
 from clanker.errors import ClankerError, UsageError
-from clanker.launch.fairness import (
-    check_alike,
-    check_nothing_left_out,
-    check_request,
-    unvaried_settings,
-)
 from clanker.launch.options import LaunchOptions
-from clanker.launch.pilots import Pilot
 from clanker.log import log
 from clanker.runs.listing import describe_runs
-from clanker.runs.ranking import Ranking, is_scored, rank
 from clanker.runs.view import RunView
 from clanker.storage.records import MOST_RETRIES
+from clanker.sweeps.comparability import (
+    Begun,
+    check_alike,
+    check_command,
+    check_text,
+    unvaried_settings,
+)
+from clanker.sweeps.pilots import Pilot
+from clanker.sweeps.ranking import Ranking, is_scored, rank, verdict
 from clanker.tables import Table
 from clanker.watching.report import write_report
 
@@ -76,7 +77,8 @@ class Outcome:
     @property
     def other_differences(self) -> list[str]:
         """The settings that differ and were not varied, such as those derived from a width."""
-        return unvaried_settings(self.pilots, self.views)
+        begun = [(each, self.views[each.name]) for each in self.pilots if each.name in self.views]
+        return unvaried_settings(begun)
 
     def as_table(self) -> Table:
         ranking, winner, recommended = self.ranking, self.winner, self.recommended
@@ -94,8 +96,8 @@ class Outcome:
 
     def __str__(self) -> str:
         ending = self._advice() if self.is_complete else [self._progress()]
-        verdict = [self._verdict(), self._caveat(), self._unequal_tokens()]
-        lines = [describe_runs(self.views), self._total(), *verdict, *ending]
+        result = [self._verdict(), self._caveat(), self._unequal_tokens()]
+        lines = [describe_runs(self.views), self._total(), *result, *ending]
         return "\n".join([*filter(None, lines), f"The report is in {self.report}."])
 
     def _total(self) -> str:
@@ -176,25 +178,29 @@ class Sweep:
 
     def run(self, report: Path) -> Outcome:
         """The winner runs once more with another seed, which shows the noise of the comparison."""
-        check_alike(self._with_repeats(), self._views)
-        check_request(self._with_repeats(), self._views)
+        check_alike(self._begun())
+        check_command(self._begun(), with_defaults=False)
+        for pilot, view in self._begun()[:1]:  # the others have the same data
+            check_text(pilot, view)
         is_complete, stopped_by = False, None
         try:
             is_complete = all(map(self._finish, self._pilots)) and self._repeat_winner()
         except ClankerError as error:
             stopped_by = error
-        check_alike(self._with_repeats(), self._views)
+        check_alike(self._begun())
         order = [pilot.name for pilot in self._pilots]
         views = {name: self._views[name] for name in [*order, *self._views] if name in self._views}
         if views:
-            write_report(list(views.values()), report)
+            runs = list(views.values())
+            write_report(runs, verdict(runs), report)
         return Outcome(self._pilots, views, stopped_by, is_complete, report)
 
-    def _with_repeats(self) -> list[Pilot]:
-        """The pilots, and each one's run with another seed if it has one."""
+    def _begun(self) -> Begun:
+        """The pilots that have a run, and then their repeats with another seed."""
         repeats = ((pilot, self._views.get(pilot.with_seed(0).name)) for pilot in self._pilots)
         again = [pilot.with_seed(view.recipe.seed) for pilot, view in repeats if view]
-        return [*self._pilots, *again]
+        pilots = [pilot for pilot in (*self._pilots, *again) if pilot.name in self._views]
+        return [(pilot, self._views[pilot.name]) for pilot in pilots]
 
     def _repeat_winner(self) -> bool:
         ranking = rank([self._views[pilot.name] for pilot in self._pilots])
@@ -208,9 +214,9 @@ class Sweep:
         name, view = pilot.name, self._views.get(pilot.name)
         if view and (view.status.divergences > MOST_RETRIES or view.final_validation):
             return True
-        check_alike(self._with_repeats(), self._views)
+        check_alike(self._begun())
         if view is None:
-            check_nothing_left_out(self._with_repeats(), self._views)
+            check_command(self._begun(), with_defaults=True)
         limit = self._limit_for(pilot)
         log.info("Pilot %s.", name)
         try:
