@@ -1,8 +1,9 @@
 """Declaring an option once: as a dataclass field that is also a flag and a CLANKER_ variable.
 
-A field is None when the user did not give it. Defaults are applied later, by whoever knows the
-stored run, so a default never conflicts with one. A field may hold another group of options.
-A group's `HEADING` is its heading in --help.
+An option with a fixed default holds it, as any dataclass field does. An option whose value depends
+on something else, such as a stored run or the size, is None until it is given, so that a default
+never conflicts with a run that resumes. A field may hold another group of options. A group's
+`HEADING` is its heading in --help.
 """
 
 import dataclasses
@@ -49,12 +50,15 @@ COUNT = WholeNumber(min=1)
 PATH = click.Path(path_type=Path)
 
 
-def option(help: str, type: Any = str, *, default: str | None = None, **click_settings: Any) -> Any:
-    """A field that is an option. `default` only tells the reader of --help what will apply."""
-    settings = {"help": help, "type": type, "show_default": default, **click_settings}
+def option(
+    help: str, type: Any = str, *, default: Any = None, if_unset: str = "", **click_settings: Any
+) -> Any:
+    """A field that is an option. Without a `default`, `if_unset` says in --help what applies."""
+    shown = if_unset if default is None else str(default).removesuffix(".0")
+    settings = {"help": help, "type": type, "show_default": shown, **click_settings}
     if isinstance(type, click.IntRange):
         settings.setdefault("metavar", "N")
-    return dataclasses.field(default=None, metadata={"click": settings})
+    return dataclasses.field(default=default, metadata={"click": settings})
 
 
 def flag(help: str, **click_settings: Any) -> Any:
@@ -111,7 +115,7 @@ def collect(cls: type[T], parsed: Mapping[str, Any]) -> T:
     for field in dataclasses.fields(cls):  # type: ignore[arg-type]
         if "click" not in field.metadata:
             values[field.name] = collect(field.default_factory, parsed)  # type: ignore[arg-type]
-        elif parsed[field.name] is not False and parsed[field.name] != ():
+        elif parsed[field.name] is not False and parsed[field.name] not in (None, ()):
             values[field.name] = parsed[field.name]
     return cls(**values)
 
@@ -139,12 +143,12 @@ def parse_arguments(cls: type[T], arguments: Sequence[str]) -> T:
 
 
 def given(options: Any) -> Iterator[tuple[str, Any]]:
-    """The name and value of each option that the user gave."""
+    """The name and value of each option that is not at its default."""
     for field in dataclasses.fields(options):
         value = getattr(options, field.name)
         if "click" not in field.metadata:
             yield from given(value)
-        elif value is not None:
+        elif value != field.default:
             yield field.name, value
 
 

@@ -22,9 +22,9 @@ _HELP = "Type a message. /new starts over, and /exit or Ctrl-D ends.\n"
 
 @dataclass(frozen=True)
 class ChatOptions:
-    system: str | None = option("A system message.", default="the template's own", metavar="TEXT")
-    max_new_tokens: int | None = option(
-        "The most tokens in an answer.", COUNT, default=str(DEFAULT_ANSWER_TOKENS)
+    system: str | None = option("A system message.", if_unset="the template's own", metavar="TEXT")
+    max_new_tokens: int = option(
+        "The most tokens in an answer.", COUNT, default=DEFAULT_ANSWER_TOKENS
     )
 
 
@@ -47,7 +47,7 @@ def command(
 
     model = LoadedModel(files, device.device, device.compiled)
     model.require_chat()
-    generator, most = model.generator(), options.max_new_tokens or DEFAULT_ANSWER_TOKENS
+    generator, most = model.generator(), options.max_new_tokens
     generator.sampling(sampling)  # a strategy that it lacks is refused before the first message
     if sampling.seed is None:
         sampling = replace(sampling, seed=secrets.randbits(63))

@@ -10,19 +10,17 @@ from clanker.log import log
 from clanker.options import PATH, POSITIVE, option
 from clanker.processes import spawn, supervise
 
-_MINUTES = 2.5
-
 
 @dataclass(frozen=True)
 class DemoOptions:
-    out: Path | None = option("The folder for its data and its run.", PATH, default="clanker-demo")
-    minutes: float | None = option("Minutes of training steps.", POSITIVE, default=f"{_MINUTES:g}")
+    out: Path = option("The folder for its data and its run.", PATH, default=Path("clanker-demo"))
+    minutes: float = option("Minutes of training steps.", POSITIVE, default=2.5)
 
 
 @command_of(DemoOptions, example="clanker demo")
 def command(options: DemoOptions) -> int:
     """The whole product on a CPU, offline: prep, two sessions, a score, a sample and a report."""
-    out, seconds = options.out or Path("clanker-demo"), 60 * (options.minutes or _MINUTES)
+    out, seconds = options.out, 60 * options.minutes
     number = next(n for n in range(1, 10**6) if not (out / "checkpoints" / f"demo-{n}").exists())
     data, run = f"{out}/data", f"{out}/checkpoints/demo-{number}"
     train = ["train", f"--data-dir={data}", f"--ckpt-dir={run}", "--device=cpu"]

@@ -13,7 +13,7 @@ from clanker.options import PATH, option
 @dataclass(frozen=True)
 class ExportOptions:
     out: Path = option("The folder to make, or for gguf the file.", PATH, required=True)
-    format: str | None = option(
+    format: str = option(
         "For transformers, or for llama.cpp.", click.Choice(["hf", "gguf"]), default="hf"
     )
 

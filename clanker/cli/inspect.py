@@ -22,9 +22,9 @@ _SHOWN_TOKENS = 200
 
 @dataclass(frozen=True)
 class InspectOptions:
-    split: str | None = option("Which split.", click.Choice(["train", "val"]), default="both")
+    split: str | None = option("Which split.", click.Choice(["train", "val"]), if_unset="both")
     limit: int | None = option(
-        "Documents of each split.", COUNT, default=f"{_SHOWN_DOCUMENTS}; all with --json"
+        "Documents of each split.", COUNT, if_unset=f"{_SHOWN_DOCUMENTS}; all with --json"
     )
 
 

@@ -37,24 +37,24 @@ class PlanOptions:
     dollars: float | None = option(
         "The most to spend, on the run and its trials together.", POSITIVE
     )
-    gpu: str | None = option("The card, such as RTX4090; H100:8 is eight.", default=DEFAULT_GPU)
-    hours: float | None = option("A session's length.", POSITIVE, default=f"{DEFAULT_HOURS:g}")
+    gpu: str = option("The card, such as RTX4090; H100:8 is eight.", default=DEFAULT_GPU)
+    hours: float = option("A session's length.", POSITIVE, default=DEFAULT_HOURS)
     dollars_per_hour: float | None = option(
-        "The price of a box that you rent.", POSITIVE, default="Modal's, or a typical one"
+        "The price of a box that you rent.", POSITIVE, if_unset="Modal's, or a typical one"
     )
     source: tuple[str, ...] | None = option(
         "Your text, as a launcher takes it. Repeatable.",
         Lines(),
-        default="FineWeb-Edu",
+        if_unset="FineWeb-Edu",
         metavar="SRC",
         multiple=True,
     )
     scale: float | None = option(
-        "Training tokens that you have, in billions.", POSITIVE, default="4"
+        "Training tokens that you have, in billions.", POSITIVE, if_unset="4"
     )
     data_dir: Path | None = option("Plan for this prepared data.", PATH)
-    runs_root: Path | None = option(
-        "Where to look for a pilot's or --smoke's measured speed.", PATH, default="checkpoints"
+    runs_root: Path = option(
+        "Where to look for a pilot's or --smoke's measured speed.", PATH, default=RUNS_ROOT
     )
 
 
@@ -85,7 +85,7 @@ class _Planner:
             budget=self.budget,
             machine=self.machine,
             train_tokens=max(tokens, 1),
-            measured=find_speed(self.options.runs_root or RUNS_ROOT, recipe, card, count),
+            measured=find_speed(self.options.runs_root, recipe, card, count),
             parent=parent.name if parent else None,
             is_prepared=self.meta is not None and parent is None,
         )
@@ -139,7 +139,7 @@ def command(
 
 
 def _planner(asked: RecipeOptions, length: BudgetOptions, options: PlanOptions) -> _Planner:
-    gpu, hours = options.gpu or DEFAULT_GPU, options.hours or DEFAULT_HOURS
+    gpu, hours = options.gpu, options.hours
     card, count = parse_gpu(gpu, on_modal=False)
     on_modal = card.on_modal and not options.dollars_per_hour and not options.data_dir
     if on_modal and hours > MOST_HOURS:
@@ -205,7 +205,7 @@ def _budget(
         flag = flag_name(next(given(length))[0])
         raise UsageError(f"--dollars and {flag} each set the run's length. Give only one.")
     if options.dollars:
-        return budget_for(options.dollars, machine, options.hours or DEFAULT_HOURS)
+        return budget_for(options.dollars, machine, options.hours)
     return chosen or Budget("hours", find_size(chosen_size(asked)).budget_hours)
 
 

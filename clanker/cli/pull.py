@@ -12,7 +12,7 @@ from clanker.options import COUNT, PATH, flag, option
 @dataclass(frozen=True)
 class PullOptions:
     out: Path = option("The folder to make, or to bring up to date.", PATH, required=True)
-    step: int | None = option("Which checkpoint.", COUNT, default="the newest")
+    step: int | None = option("Which checkpoint.", COUNT, if_unset="the newest")
     weights_only: bool | None = flag(
         "Get a model to use, not a run to resume. --step may then name best or finished weights."
     )
@@ -23,13 +23,12 @@ def command(repo: str, options: PullOptions) -> None:
     """Download a checkpoint from a mirror."""
     from clanker.mirror.connection import Connection
     from clanker.mirror.fetching import fetch_best, fetch_finished, read_packed_metrics
-    from clanker.mirror.history import check_mirror_options
     from clanker.mirror.layout import kept_prefix, state_path, survey_for_reading
     from clanker.mirror.options import MirrorOptions
     from clanker.storage.receiving import choose_step, receive_run, receive_weights
     from clanker.storage.run import RunFolder
 
-    check_mirror_options(MirrorOptions(repo))
+    MirrorOptions(repo).check()
     with closing(Connection(repo)) as connection:
         survey = survey_for_reading(connection)
         kept = survey.kept if options.weights_only else []

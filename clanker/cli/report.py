@@ -16,7 +16,7 @@ from clanker.sweeps.ranking import verdict
 
 @dataclass(frozen=True)
 class ReportOptions:
-    out: Path | None = option("The page to write.", PATH, default="report.html in the first run")
+    out: Path | None = option("The page to write.", PATH, if_unset="report.html in the first run")
 
 
 @command_of(

@@ -16,13 +16,13 @@ from clanker.storage.run import RUN_FILE, RunFolder
 
 @dataclass(frozen=True)
 class RunsOptions:
-    runs_root: Path | None = option("The folder of runs.", PATH, default="checkpoints")
+    runs_root: Path = option("The folder of runs.", PATH, default=RUNS_ROOT)
 
 
 @command_of(RunsOptions, OutputOptions, example="clanker runs")
 def command(options: RunsOptions, output: OutputOptions) -> None:
     """List the runs on this machine, with their state, score and cost."""
-    root, views = options.runs_root or RUNS_ROOT, {}
+    root, views = options.runs_root, {}
     for path in sorted(root.glob(f"*/{RUN_FILE}")):
         try:
             views[path.parent.name] = RunView.of_folder(RunFolder(path.parent))

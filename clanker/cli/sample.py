@@ -29,7 +29,7 @@ class PromptOptions:
     text_field: tuple[str, ...] | None = option(
         "The field or column of --prompt-file. Repeatable.",
         Lines(),
-        default="prompt",
+        if_unset="prompt",
         multiple=True,
         metavar="F",
     )
@@ -38,12 +38,10 @@ class PromptOptions:
         "End a sample before this text. Repeatable.", Lines(), multiple=True, metavar="TEXT"
     )
     infill: bool | None = flag("Fill the prompt's gaps instead: <|mask:8|> is eight tokens.")
-    max_new_tokens: int | None = option(
-        "The most tokens to add.", COUNT, default=str(DEFAULT_NEW_TOKENS)
-    )
-    samples: int | None = option("Samples for each prompt.", COUNT, default="1")
+    max_new_tokens: int = option("The most tokens to add.", COUNT, default=DEFAULT_NEW_TOKENS)
+    samples: int = option("Samples for each prompt.", COUNT, default=1)
     context: int | None = option(
-        "The most tokens that the model sees at once.", COUNT, default="what it was trained for"
+        "The most tokens that the model sees at once.", COUNT, if_unset="what it was trained for"
     )
 
 
@@ -72,7 +70,7 @@ def command(
     from clanker.inference.loaded_model import LoadedModel
 
     model = LoadedModel(files, device.device, device.compiled)
-    asked = [(prompt, number) for prompt in prompts for number in range(options.samples or 1)]
+    asked = [(prompt, number) for prompt in prompts for number in range(options.samples)]
     requests = [_request(model, prompt, number, options) for prompt, number in asked]
     generator = model.generator(requests, options.context)
     with filling_in(sys.stdout.isatty() and not output.json, new_only=bool(options.chat)) as watch:
@@ -91,7 +89,7 @@ def command(
 def _request(model: "LoadedModel", prompt: str, number: int, options: PromptOptions) -> "Request":
     if options.infill:
         return model.template(prompt, number)
-    limits = (options.max_new_tokens or DEFAULT_NEW_TOKENS, number, options.stop or ())
+    limits = (options.max_new_tokens, number, options.stop or ())
     if options.chat:
         return model.answer([{"role": "user", "content": prompt}], *limits)
     return model.continuation(prompt, *limits)

@@ -5,7 +5,6 @@ from clanker.cli.declaring import OutputOptions, command_of, print_json
 from clanker.launch.options import LaunchOptions, MachineOptions
 from clanker.log import printable
 from clanker.recipe.options import DEFAULT_HOURS
-from clanker.storage.places import RUNS_ROOT
 from clanker.streams import protect_output
 from clanker.sweeps.pilots import SWEEP_HELP, SweepOptions, plan_pilots, sweep_name
 
@@ -34,7 +33,7 @@ def command(
     machine.require_price(options)
     pilots = plan_pilots(options, asked)
     trainer = LocalTrainer(machine, options.train.session.ends_at(_STARTED))
-    report = (machine.runs_root or RUNS_ROOT) / f"{sweep_name(options)}.html"
+    report = machine.runs_root / f"{sweep_name(options)}.html"
     outcome = Sweep(pilots, trainer, machine.max_dollars).run(report)
     if output.json:
         print_json(outcome.as_table())

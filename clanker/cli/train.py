@@ -12,7 +12,7 @@ from clanker.streams import protect_output
 
 @dataclass(frozen=True)
 class Folders:
-    data_dir: Path | None = option("What `clanker prep` made.", PATH, default="the run's own")
+    data_dir: Path | None = option("What `clanker prep` made.", PATH, if_unset="the run's own")
     ckpt_dir: Path = option("The run's own folder.", PATH, required=True)
 
 

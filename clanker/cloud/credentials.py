@@ -62,12 +62,7 @@ def describe_expiry() -> str:
 
 
 def mirror_of(request: ModalRequest, stored: RunRecord | None) -> MirrorTarget | None:
-    asked = request.options.train.mirror
-    if asked.hf_repo is None:
-        return stored.mirror if stored else None
-    if asked.hf_repo == "none":
-        return None
-    return MirrorTarget(asked.hf_repo, "bucket" if asked.hf_store == "bucket" else "repo")
+    return request.options.train.mirror.target(stored.mirror if stored else None)
 
 
 def check_session_credentials(

@@ -19,7 +19,7 @@ from clanker.inference.options import SamplingOptions
 from clanker.log import log, redact
 from clanker.options import parse_arguments
 from clanker.planning.modal_hardware import Hardware
-from clanker.serving.options import DEFAULT_BATCH, DEFAULT_QUEUE, CapacityOptions
+from clanker.serving.options import CapacityOptions
 
 AsgiApp = Callable[[Any, Any, Any], Awaitable[None]]
 
@@ -49,7 +49,7 @@ class Endpoint:
     def most_requests(self) -> int:
         """At once. Modal holds back any more, and the server would refuse them."""
         capacity = self.options.capacity
-        return (capacity.max_batch or DEFAULT_BATCH) + (capacity.max_queue or DEFAULT_QUEUE)
+        return capacity.max_batch + capacity.max_queue
 
     def app_name(self, training_app: str) -> str:
         name = f"{training_app}-serve-{self.run}"

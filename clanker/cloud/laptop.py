@@ -25,14 +25,13 @@ from clanker.cloud.request import (
 from clanker.cloud.services import CloudServices
 from clanker.cloud.uploads import Uploads
 from clanker.cloud.volume_run import RemoteFiles, VolumeRun
-from clanker.devices.cards import DEFAULT_GPU, name_on_modal, parse_gpu
+from clanker.devices.cards import name_on_modal, parse_gpu
 from clanker.errors import ClankerError, UsageError
 from clanker.launch.checks import check_recipe, check_values
 from clanker.launch.options import LaunchOptions
 from clanker.log import counted, format_bytes, log, printable
 from clanker.options import to_arguments
 from clanker.planning.modal_hardware import MOST_HOURS, PREP_HARDWARE, Hardware
-from clanker.recipe.options import DEFAULT_HOURS
 from clanker.recipe.resolve import chosen_size
 from clanker.tables import Table, to_table
 
@@ -45,8 +44,8 @@ _TOOL_SECONDS = 4 * 3600
 def check_session(options: LaunchOptions, cloud: CloudOptions, root: PurePosixPath) -> None:
     """Needs no network, so it can come before any image is built."""
     check_values(options)
-    parse_gpu(cloud.gpu or DEFAULT_GPU)
-    if (hours := options.train.session.hours or DEFAULT_HOURS) > MOST_HOURS:
+    parse_gpu(cloud.gpu)
+    if (hours := options.train.session.hours) > MOST_HOURS:
         raise UsageError(
             f"--hours {hours:g} is more than the {MOST_HOURS:g} that one call on Modal allows. "
             "For a longer run, give --budget-hours and use the verb `chain`."
@@ -83,7 +82,7 @@ class Laptop:
 
     def session(self, options: LaunchOptions, cloud: CloudOptions, kind: str = "train") -> int:
         if kind == "smoke":
-            hours = min(options.train.session.hours or _SMOKE_HOURS, _SMOKE_HOURS)
+            hours = min(options.train.session.hours, _SMOKE_HOURS)
             session = replace(options.train.session, hours=hours)
             options = replace(options, train=replace(options.train, session=session))
         request = self._request(options, cloud)
@@ -124,8 +123,8 @@ class Laptop:
             chain = chains.resumed(self._find_chain(options), cloud.max_dollars, cloud.secret)
             self.check_gpu(chain.order.gpu)
         else:
-            self.check_gpu(cloud.gpu or DEFAULT_GPU)
-            chain = chains.Chain(self._request(options, cloud), asked.cron, asked.timezone or "UTC")
+            self.check_gpu(cloud.gpu)
+            chain = chains.Chain(self._request(options, cloud), asked.cron, asked.timezone)
         question = ("check_chain", code_digest(), to_table(chain))
         answer = self._result(
             self.services.patiently(lambda: deployed.spawn(*question, secret=chain.order.secret))
@@ -217,8 +216,8 @@ class Laptop:
 
     def _find_chain(self, options: LaunchOptions) -> chains.Chain:
         """By --run, else by its mirror, else by its size."""
-        repo = options.train.mirror.hf_repo
-        if options.run is None and repo not in (None, "none"):
+        repo = options.train.mirror.repo
+        if options.run is None and repo:
             for run in chains.enrolled_runs(self.services):
                 chain = chains.read_chain(self.services, run)
                 if chain is not None and f"--hf-repo={repo}" in chain.order.arguments:
@@ -246,7 +245,7 @@ class Laptop:
         )
 
     def _request(self, options: LaunchOptions, cloud: CloudOptions) -> ModalRequest:
-        gpu, mirrored = cloud.gpu or DEFAULT_GPU, options.train.mirror.hf_repo not in (None, "none")
+        gpu, mirrored = cloud.gpu, options.train.mirror.repo
         run = options.run or (None if mirrored else chosen_size(options.train.recipe))
         stored = None
         with suppress(Exception):  # only to refuse sooner: prep compares with the run again
@@ -257,7 +256,7 @@ class Laptop:
         uploads = self.uploads()
         arguments = tuple(to_arguments(replace(uploads.rewrite(options), run=None)))
         self._upload(uploads)
-        hours = options.train.session.hours or DEFAULT_HOURS
+        hours = options.train.session.hours
         return ModalRequest(arguments, hours, run, gpu, cloud.max_dollars, cloud.secret)
 
     def _upload(self, uploads: Uploads) -> None:

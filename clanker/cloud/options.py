@@ -5,20 +5,18 @@ from pathlib import Path
 
 from clanker.devices.cards import DEFAULT_GPU
 from clanker.options import COUNT, PATH, POSITIVE, WholeNumber, flag, option
-
-DEFAULT_STOP_SECONDS = 120
-DEFAULT_IDLE_SECONDS = 60
+from clanker.sizes import DEFAULT_SIZE
 
 
 @dataclass(frozen=True)
 class CloudOptions:
-    gpu: str | None = option("The card; H100:8 trains on eight.", default=DEFAULT_GPU)
+    gpu: str = option("The card; H100:8 trains on eight.", default=DEFAULT_GPU)
     max_dollars: float | None = option(
         "The most that the whole run may cost, over all its sessions. Remembered.", POSITIVE
     )
     secret: str | None = option(
         "A Modal secret that holds HF_TOKEN, and WANDB_API_KEY if need be.",
-        default="this machine's",
+        if_unset="this machine's",
         metavar="NAME",
     )
 
@@ -31,7 +29,7 @@ class SmokeOptions:
 @dataclass(frozen=True)
 class ChainOptions:
     cron: str | None = option("Start sessions only at these times, such as '0 22 * * *'.")
-    timezone: str | None = option("The time zone of --cron.", default="UTC")
+    timezone: str = option("The time zone of --cron.", default="UTC")
     list: bool | None = flag("Show the chains.")
     pause: bool | None = flag("Start no further session of this run.")
     resume: bool | None = flag("Go on with a chain that was paused or has ended.")
@@ -39,34 +37,34 @@ class ChainOptions:
 
 @dataclass(frozen=True)
 class WhichRun:
-    run: str | None = option("The run's name.", default="its size", metavar="NAME")
-    size: str | None = option("The run's size, if that is its name.", default="08b")
+    run: str | None = option("The run's name.", if_unset="its size", metavar="NAME")
+    size: str = option("The run's size, if that is its name.", default=DEFAULT_SIZE)
 
 
 @dataclass(frozen=True)
 class TailOptions:
-    tail: int | None = option("Lines of the log to show.", COUNT, default="10")
+    tail: int = option("Lines of the log to show.", COUNT, default=10)
 
 
 @dataclass(frozen=True)
 class StopOptions:
-    wait: int | None = option(
+    wait: int = option(
         "Seconds that the trainer has to save, before it is ended by force.",
         WholeNumber(min=0),
-        default=str(DEFAULT_STOP_SECONDS),
+        default=120,
     )
 
 
 @dataclass(frozen=True)
 class DownloadOptions:
-    out: Path | None = option("The folder to make.", PATH, default="RUN-weights; checkpoints/RUN")
-    step: int | None = option("Which checkpoint.", COUNT, default="the newest")
+    out: Path | None = option("The folder to make.", PATH, if_unset="RUN-weights; checkpoints/RUN")
+    step: int | None = option("Which checkpoint.", COUNT, if_unset="the newest")
     whole: bool | None = flag("Get a run to resume, and not only its weights.")
 
 
 @dataclass(frozen=True)
 class ToolOptions:
-    gpu: str | None = option("The card to run the model on.", default="L4")
+    gpu: str = option("The card to run the model on.", default="L4")
     secret: str | None = option("A Modal secret that holds HF_TOKEN.", metavar="NAME")
 
 
@@ -77,8 +75,8 @@ class SecretOptions:
 
 @dataclass(frozen=True)
 class IdleOptions:
-    idle_seconds: int | None = option(
+    idle_seconds: int = option(
         "How long the GPU waits for another request, before it stops.",
         WholeNumber(2, 1200),
-        default=str(DEFAULT_IDLE_SECONDS),
+        default=60,
     )

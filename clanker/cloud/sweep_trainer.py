@@ -4,10 +4,8 @@ from dataclasses import dataclass, replace
 
 from clanker.cloud.laptop import Laptop
 from clanker.cloud.options import CloudOptions
-from clanker.devices.cards import DEFAULT_GPU
 from clanker.launch.options import LaunchOptions
 from clanker.planning.modal_hardware import Hardware
-from clanker.recipe.options import DEFAULT_HOURS
 from clanker.runs.view import RunView
 
 
@@ -25,9 +23,9 @@ class ModalTrainer:
 
     def can_afford(self, options: LaunchOptions, max_dollars: float) -> bool:
         account = replace(self.laptop.run(str(options.run)).account(), limit=max_dollars)
-        hardware = Hardware.with_gpu(self.cloud.gpu or DEFAULT_GPU)
+        hardware = Hardware.with_gpu(self.cloud.gpu)
         rate = self.laptop.services.dollars_per_hour(hardware)
-        hours = options.train.session.hours or DEFAULT_HOURS
+        hours = options.train.session.hours
         return account.affordable_seconds(rate, hours * 3600) > 0
 
     def train(self, options: LaunchOptions, max_dollars: float | None) -> None:

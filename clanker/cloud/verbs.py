@@ -19,8 +19,6 @@ from clanker.cloud.advice import LISTING_ADVICE, PROGRAM
 from clanker.cloud.endpoint import Endpoint, ModelOptions
 from clanker.cloud.laptop import Laptop, check_session, describe_account
 from clanker.cloud.options import (
-    DEFAULT_IDLE_SECONDS,
-    DEFAULT_STOP_SECONDS,
     ChainOptions,
     CloudOptions,
     DownloadOptions,
@@ -36,26 +34,22 @@ from clanker.cloud.overview import describe_runs, list_runs
 from clanker.cloud.stopping import stop_session
 from clanker.cloud.sweep_trainer import ModalTrainer
 from clanker.cloud.uploads import Uploads
-from clanker.devices.cards import DEFAULT_GPU, parse_gpu
+from clanker.devices.cards import parse_gpu
 from clanker.errors import UsageError
 from clanker.evaluation.options import EvalOptions
 from clanker.inference.options import SamplingOptions
 from clanker.launch.options import MAIN_OPTIONS, LaunchOptions
 from clanker.log import printable
-from clanker.mirror.history import check_mirror_options
 from clanker.mirror.options import MirrorOptions
 from clanker.options import to_arguments
 from clanker.planning.modal_hardware import Hardware
 from clanker.runs.status import describe
-from clanker.sizes import DEFAULT_SIZE
 from clanker.storage.places import RUNS_ROOT
 from clanker.storage.run import check_run_name
 from clanker.sweeps.pilots import SWEEP_HELP, SweepOptions, plan_pilots, sweep_name
 from clanker.sweeps.sweep import Sweep
 
 Action = Callable[[Laptop], int | None]
-
-_TOOL_GPU = "L4"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +68,7 @@ def _root() -> PurePosixPath:
 
 
 def _name(which: WhichRun) -> str:
-    return check_run_name(which.run or which.size or DEFAULT_SIZE)
+    return check_run_name(which.run or which.size)
 
 
 @command_of(
@@ -92,7 +86,7 @@ def train(options: LaunchOptions, cloud: CloudOptions, smoking: SmokeOptions) ->
     """
     check_session(options, cloud, _root())
     kind = "smoke" if smoking.smoke else "train"
-    return GpuAction(cloud.gpu or DEFAULT_GPU, lambda laptop: laptop.session(options, cloud, kind))
+    return GpuAction(cloud.gpu, lambda laptop: laptop.session(options, cloud, kind))
 
 
 @command_of(LaunchOptions, CloudOptions, example=f"{PROGRAM} prep --size 08b")
@@ -106,9 +100,7 @@ def prep(options: LaunchOptions, cloud: CloudOptions) -> Action:
 def smoke(options: LaunchOptions, cloud: CloudOptions) -> Action:
     """Prove the image, the GPU, the volumes and the token with a few real steps."""
     check_session(options, cloud, _root())
-    return GpuAction(
-        cloud.gpu or DEFAULT_GPU, lambda laptop: laptop.session(options, cloud, "smoke")
-    )
+    return GpuAction(cloud.gpu, lambda laptop: laptop.session(options, cloud, "smoke"))
 
 
 @command_of(
@@ -123,7 +115,7 @@ def chain(options: LaunchOptions, cloud: CloudOptions, asked: ChainOptions) -> A
         raise UsageError("--list, --pause and --resume exclude each other.")
     check_session(options, cloud, _root())
     if importlib.util.find_spec("cronsim"):  # only to refuse sooner: the deployed app checks too
-        chains.check_schedule(asked.cron, asked.timezone or "UTC")
+        chains.check_schedule(asked.cron, asked.timezone)
     return lambda laptop: laptop.chain(options, cloud, asked)
 
 
@@ -152,7 +144,7 @@ def sweep(options: LaunchOptions, asked: SweepOptions, cloud: CloudOptions) -> A
         if outcome.stopped_by:
             raise outcome.stopped_by
 
-    return GpuAction(cloud.gpu or DEFAULT_GPU, run)
+    return GpuAction(cloud.gpu, run)
 
 
 @command_of(WhichRun, TailOptions, OutputOptions, example=f"{PROGRAM} status --run 08b")
@@ -174,7 +166,7 @@ def status(which: WhichRun, options: TailOptions, output: OutputOptions) -> Acti
             )
             return
         lines = [describe(standing), describe_account(account), chain_line]
-        lines.append(run.log_tail(options.tail or 10))
+        lines.append(run.log_tail(options.tail))
         print(printable(translate("\n".join(filter(None, lines)))))
 
     return show
@@ -199,7 +191,6 @@ def list_(output: OutputOptions) -> Action:
 def stop(which: WhichRun, options: StopOptions) -> Action:
     """End a run's session after a save, or by force if none comes, and pause its chain."""
     name = _name(which)
-    seconds = DEFAULT_STOP_SECONDS if options.wait is None else options.wait
 
     def ask(laptop: Laptop) -> None:
         services = laptop.services
@@ -210,7 +201,7 @@ def stop(which: WhichRun, options: StopOptions) -> Action:
         if chained:
             chains.pause(services, name)
         idle = f"No session of {name} is running."
-        print(stop_session(services, name, seconds) if alive else idle)
+        print(stop_session(services, name, options.wait) if alive else idle)
         if alive and (advice := laptop.after_stop(name)):
             print(advice)
         if chained:
@@ -225,7 +216,7 @@ def stop(which: WhichRun, options: StopOptions) -> Action:
 def push(which: WhichRun, options: MirrorOptions, access: SecretOptions) -> Action:
     """Upload a run's newest checkpoint to its mirror, from CPUs on Modal."""
     name = _name(which)
-    check_mirror_options(options)
+    options.check()
 
     def run(laptop: Laptop) -> None:
         if laptop.services.is_alive(name):
@@ -256,7 +247,7 @@ def evaluate(
     which: WhichRun, options: EvalOptions, tool: ToolOptions, output: OutputOptions
 ) -> Action:
     """Score a run on Modal."""
-    name, gpu = _name(which), tool.gpu or _TOOL_GPU
+    name, gpu = _name(which), tool.gpu
     parse_gpu(gpu)
     options.check()
     if options.tasks or options.judge or options.plot:
@@ -290,7 +281,7 @@ def sample(
     output: OutputOptions,
 ) -> Action:
     """Generate text from a run on Modal."""
-    name, gpu = _name(which), tool.gpu or _TOOL_GPU
+    name, gpu = _name(which), tool.gpu
     parse_gpu(gpu)
 
     def run(laptop: Laptop) -> None:
@@ -318,18 +309,18 @@ def serve(which: WhichRun, tool: ToolOptions, idle: IdleOptions, options: ModelO
     endpoint = Endpoint(
         _name(which),
         tuple(to_arguments(options)),
-        Hardware.with_gpu(tool.gpu or _TOOL_GPU),
-        idle.idle_seconds or DEFAULT_IDLE_SECONDS,
+        Hardware.with_gpu(tool.gpu),
+        idle.idle_seconds,
         tool.secret,
     )
-    return GpuAction(tool.gpu or _TOOL_GPU, lambda laptop: laptop.serve(endpoint))
+    return GpuAction(tool.gpu, lambda laptop: laptop.serve(endpoint))
 
 
 @command_of(WhichRun, ExportOptions, example=f"{PROGRAM} export --run 08b --out my-model")
 def export(which: WhichRun, options: ExportOptions) -> Action:
     """Export a run on Modal, and bring the result to this machine."""
     name = _name(which)
-    return lambda laptop: laptop.export(name, options.format or "hf", options.out)
+    return lambda laptop: laptop.export(name, options.format, options.out)
 
 
 _VERBS = {

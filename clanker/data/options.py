@@ -21,47 +21,47 @@ class PrepOptions:
     source: tuple[str, ...] | None = option(
         "Training text: a file, folder, glob, hf:org/name[:config] or builtin:python. Repeatable.",
         Lines(),
-        default="FineWeb-Edu's sample-10BT; builtin:python for tiny",
+        if_unset="FineWeb-Edu's sample-10BT; builtin:python for tiny",
         metavar="SRC",
         multiple=True,
     )
     weight: tuple[float, ...] | None = option(
         "A source's share of the text. Give one for each --source, in the same order.",
         POSITIVE,
-        default="all of every source",
+        if_unset="all of every source",
         multiple=True,
     )
     val_source: str | None = option(
-        "Validation text.", default="held out of the training text", metavar="SRC"
+        "Validation text.", if_unset="held out of the training text", metavar="SRC"
     )
     scale: float | None = option(
-        "The most training tokens to prepare, in billions.", POSITIVE, default="4"
+        "The most training tokens to prepare, in billions.", POSITIVE, if_unset=f"{DEFAULT_SCALE:g}"
     )
     vocab_size: int | None = option(
         "Entries of the tokenizer to train, special tokens included.",
         COUNT,
-        default="65536; 4096 for tiny",
+        if_unset=f"{DEFAULT_VOCAB_SIZE}; 4096 for tiny",
     )
     tokenizer: str | None = option(
         "Use this tokenizer instead of training one.", metavar="FILE_OR_HUB_ID"
     )
     tokenizer_kind: str | None = option(
-        "The kind of tokenizer to train.", click.Choice(["bpe", "unigram"]), default="bpe"
+        "The kind of tokenizer to train.", click.Choice(["bpe", "unigram"]), if_unset="bpe"
     )
     text_field: tuple[str, ...] | None = option(
         "The field that holds the text, or a column's number. Repeat it to join several.",
         Lines(),
-        default="found when it is obvious",
+        if_unset="found when it is obvious",
         metavar="FIELD",
         multiple=True,
     )
     split_on: str | None = option(
-        "What separates the documents within a plain text file.", default="a file is a document"
+        "What separates the documents within a plain text file.", if_unset="a file is a document"
     )
     suffix: tuple[str, ...] | None = option(
         "Of a folder, read only the files with this suffix, such as .py. Repeatable.",
         Lines(),
-        default="text, JSON, CSV, Parquet and Arrow",
+        if_unset="text, JSON, CSV, Parquet and Arrow",
         multiple=True,
     )
     encoding: str | None = option("The encoding of files that are not Unicode, such as cp1252.")
@@ -102,4 +102,4 @@ class PrepOptions:
 class WorkerOptions:
     HEADING = "Data"
 
-    workers: int | None = option("Cores that tokenize.", COUNT, default="all")
+    workers: int | None = option("Cores that tokenize.", COUNT, if_unset="all")

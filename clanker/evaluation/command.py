@@ -12,7 +12,7 @@ from clanker.errors import import_extra
 from clanker.evaluation import lengths
 from clanker.evaluation.bound import Bound, eval_set_for, unigram_loss
 from clanker.evaluation.judge import Judge
-from clanker.evaluation.options import DEFAULT_SAMPLES, DEFAULT_TOKENS, EvalOptions
+from clanker.evaluation.options import DEFAULT_SAMPLES, EvalOptions
 from clanker.evaluation.text import chosen_text
 from clanker.inference.loaded_model import LoadedModel
 from clanker.inference.options import DEFAULT_NEW_TOKENS, SamplingOptions
@@ -66,7 +66,7 @@ def _by_length(model: LoadedModel, options: EvalOptions) -> tuple[Table, str]:
     asked, rows = options.rising_lengths(), chosen_text(model, options).rows
     documents = np.split(rows.tokens, rows.lengths.cumsum()[:-1])
     windows = lengths.windows_of(documents, asked[-1])
-    results = lengths.by_length(model, windows, asked, options.max_tokens or DEFAULT_TOKENS)
+    results = lengths.by_length(model, windows, asked, options.max_tokens)
     short, reach = sum(len(d) < asked[-1] for d in documents), lengths.reach(results)
     lines = [f"Left out as too short: {short:,} of {counted(len(documents), 'document')}."]
     for result in results:
@@ -86,7 +86,7 @@ def _by_length(model: LoadedModel, options: EvalOptions) -> tuple[Table, str]:
 
 
 def _bound(model: LoadedModel, options: EvalOptions) -> tuple[Table, str]:
-    text, most = chosen_text(model, options), options.max_tokens or DEFAULT_TOKENS
+    text, most = chosen_text(model, options), options.max_tokens
     eval_set = eval_set_for(model, text.rows, options.seq_len, most)
     losses = eval_set.losses(model.network, model.kernels)
     bound = eval_set.bound(losses, text.byte_lengths)

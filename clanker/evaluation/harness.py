@@ -74,7 +74,7 @@ class DiffusionLM(LM):
                 strategy=None if self.model.objective.is_causal else "confidence",
                 temperature=settings.get("temperature", 1.0) if settings["do_sample"] else 0,
                 top_k=settings.get("top_k") or None,
-                top_p=settings.get("top_p", 1.0),
+                top_p=settings.get("top_p") or 1.0,
             )
             shown = self._chat_ids(prompt) if isinstance(prompt, _Conversation) else prompt
             stop = [text for text in settings["until"] if text]

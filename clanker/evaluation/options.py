@@ -20,19 +20,21 @@ _PART_OF = {
 
 @dataclass(frozen=True)
 class EvalOptions:
-    data_dir: Path | None = option("Score this data's validation split.", PATH, default="the run's")
+    data_dir: Path | None = option(
+        "Score this data's validation split.", PATH, if_unset="the run's"
+    )
     text: str | None = option(
         "Score these files instead, in any form that prep reads.", metavar="SRC"
     )
     text_field: tuple[str, ...] | None = option(
         "The field or column of --text. Repeatable.",
         Lines(),
-        default="as prep finds it",
+        if_unset="as prep finds it",
         multiple=True,
         metavar="F",
     )
-    seq_len: int | None = option("The context, in tokens.", COUNT, default="the model's")
-    max_tokens: int | None = option("The most tokens to score.", COUNT, default=str(DEFAULT_TOKENS))
+    seq_len: int | None = option("The context, in tokens.", COUNT, if_unset="the model's")
+    max_tokens: int = option("The most tokens to score.", COUNT, default=DEFAULT_TOKENS)
     against: str | None = option("Compare with this model, on the same masks.", metavar="MODEL")
     lengths: str | None = option(
         "Score by context length instead, with pass-key retrieval.", metavar="N,N,..."
@@ -40,13 +42,13 @@ class EvalOptions:
     plot: Path | None = option("With --lengths, write a page with a plot and a heat map.", PATH)
     tasks: str | None = option("Run these lm-evaluation-harness tasks instead.", metavar="A,B,...")
     task_dir: Path | None = option("A folder of your own task files.", PATH)
-    limit: int | None = option("The most examples of a task.", COUNT, default="all")
-    shots: int | None = option("Examples in a task's prompt.", WholeNumber(0), default="its own")
+    limit: int | None = option("The most examples of a task.", COUNT, if_unset="all")
+    shots: int | None = option("Examples in a task's prompt.", WholeNumber(0), if_unset="its own")
     chat: bool | None = flag("Put the tasks' prompts in the model's chat template.")
     judge: str | None = option(
         "Measure the perplexity of samples under this model instead.", metavar="HUB_ID"
     )
-    samples: int | None = option("Samples to judge.", COUNT, default=str(DEFAULT_SAMPLES))
+    samples: int | None = option("Samples to judge.", COUNT, if_unset=str(DEFAULT_SAMPLES))
 
     def check(self) -> None:
         for names in (("data_dir", "text"), ("against", "lengths", "tasks", "judge")):

@@ -2,16 +2,15 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
 from clanker.data.tokenizer import Tokenizer
 from clanker.errors import UsageError
-from clanker.inference.options import DEFAULT_TEMPERATURE, DEFAULT_TOP_P, SamplingOptions
+from clanker.inference.options import SamplingOptions
 from clanker.model import Answer, Decoder, Decoding, Objective, Runner, Sampling, Task
-from clanker.options import given
 from clanker.seeds import derive_seed
 
 _PROMPT_TAIL = 8  # tokens that are decoded with the new ones, whose spelling may depend on them
@@ -172,6 +171,13 @@ class Generator:
                 f"{', '.join(self.objective.strategies)}. A model of the recipe blocks or convert "
                 "has every strategy."
             )
-        values = dict(given(replace(options, strategy=strategy, seed=None, no_cache=None)))
-        defaults: dict[str, Any] = {"temperature": DEFAULT_TEMPERATURE, "top_p": DEFAULT_TOP_P}
-        return Sampling(**defaults | values, cache=not options.no_cache)
+        return Sampling(
+            strategy=strategy,
+            block_len=options.block_len,
+            steps=options.steps,
+            threshold=options.threshold,
+            temperature=options.temperature,
+            top_k=options.top_k,
+            top_p=options.top_p,
+            cache=not options.no_cache,
+        )

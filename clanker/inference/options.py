@@ -8,8 +8,6 @@ from clanker.options import COUNT, FiniteRange, WholeNumber, flag, option
 
 DEFAULT_NEW_TOKENS = 128
 DEFAULT_ANSWER_TOKENS = 512
-DEFAULT_TEMPERATURE = 0.8
-DEFAULT_TOP_P = 0.95
 _SHARE = FiniteRange(0, 1, min_open=True)
 
 
@@ -21,30 +19,26 @@ class SamplingOptions:
         "By diffusion: in random order, the surest first, or all above --threshold. A block model "
         "also writes left to right, one token a pass or speculatively.",
         click.Choice(["ancestral", "confidence", "threshold", "causal", "speculative"]),
-        default="ancestral; for a block model speculative, or causal on a CPU",
+        if_unset="ancestral; for a block model speculative, or causal on a CPU",
     )
     block_len: int | None = option(
-        "Tokens that are denoised or drafted together.", COUNT, default="32; a block model's own"
+        "Tokens that are denoised or drafted together.", COUNT, if_unset="32; a block model's own"
     )
     steps: int | None = option(
         "The most steps for a block, when decoding by diffusion.",
         COUNT,
-        default="one a token",
+        if_unset="one a token",
         envvar=["CLANKER_SAMPLE_STEPS", "CLANKER_STEPS"],  # the second is also a run's budget
         show_envvar=True,
     )
-    threshold: float | None = option("The probability that counts as sure.", _SHARE, default="0.9")
-    temperature: float | None = option(
-        "0 takes the likeliest token.", FiniteRange(min=0), default=str(DEFAULT_TEMPERATURE)
-    )
-    top_k: int | None = option("Draw from this many likeliest tokens.", COUNT, default="all")
-    top_p: float | None = option(
-        "Draw from the likeliest tokens that make up this share.",
-        _SHARE,
-        default=str(DEFAULT_TOP_P),
+    threshold: float = option("The probability that counts as sure.", _SHARE, default=0.9)
+    temperature: float = option("0 takes the likeliest token.", FiniteRange(min=0), default=0.8)
+    top_k: int | None = option("Draw from this many likeliest tokens.", COUNT, if_unset="all")
+    top_p: float = option(
+        "Draw from the likeliest tokens that make up this share.", _SHARE, default=0.95
     )
     seed: int | None = option(
-        "Seed of the draws.", WholeNumber(0, 2**63 - 1), default="0; random in chat and serve"
+        "Seed of the draws.", WholeNumber(0, 2**63 - 1), if_unset="0; random in chat and serve"
     )
     no_cache: bool | None = flag("Run the whole text at every step: exact, and slower.")
 
@@ -52,12 +46,12 @@ class SamplingOptions:
 @dataclass(frozen=True)
 class DeviceOptions:
     device: str | None = option(
-        "Where to run the model.", click.Choice(["cuda", "cpu"]), default="cuda if there is one"
+        "Where to run the model.", click.Choice(["cuda", "cpu"]), if_unset="cuda if there is one"
     )
     compile: str | None = option(
         "Compile the decoding pass, which starts later and runs faster.",
         click.Choice(["on", "off"]),
-        default="on for a GPU",
+        if_unset="on for a GPU",
     )
 
     @property

@@ -7,12 +7,11 @@ import signal
 import time
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from clanker.data.folder import META_FILE
 from clanker.errors import ClankerError, UsageError
 from clanker.launch.child import launch_in_child
-from clanker.launch.launcher import DATA_ROOT, run_folder
+from clanker.launch.launcher import run_folder
 from clanker.launch.on_exit import run_on_exit
 from clanker.launch.options import LaunchOptions, MachineOptions
 from clanker.log import log, log_to_file
@@ -141,7 +140,7 @@ class Chain:
     def _prepared_bytes(self) -> int:
         """The size of the data folders that are still being made."""
         total = 0
-        for path in Path(self._machine.data_root or DATA_ROOT).glob("*/*"):
+        for path in self._machine.data_root.glob("*/*"):
             with suppress(OSError):  # another run's prep may be moving it
                 if path.is_file() and not path.with_name(META_FILE).exists():
                     total += path.stat().st_size

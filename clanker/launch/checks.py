@@ -4,7 +4,6 @@ from clanker.data.options import PrepOptions
 from clanker.launch.data import new_options, overlay
 from clanker.launch.options import LaunchOptions
 from clanker.mirror.connection import Connection, HubRefusedError
-from clanker.mirror.history import check_mirror_options
 from clanker.mirror.layout import Survey
 from clanker.prep import specs
 from clanker.recipe.resolve import check_agrees, chosen_size, file_data, new_recipe
@@ -18,7 +17,7 @@ def check_values(options: LaunchOptions) -> None:
         check_run_name(options.run)
     chosen_size(options.train.recipe)
     options.train.budget.chosen()
-    check_mirror_options(options.train.mirror)
+    options.train.mirror.check()
 
 
 def check_recipe(options: LaunchOptions, stored: Recipe | None, ranks: int) -> Recipe | None:
@@ -27,7 +26,7 @@ def check_recipe(options: LaunchOptions, stored: Recipe | None, ranks: int) -> R
     if stored is not None:
         check_agrees(stored, asked)
         return stored
-    if asked.init_from or options.train.mirror.hf_repo not in (None, "none"):
+    if asked.init_from or options.train.mirror.repo:
         return None
     recipe = new_recipe(asked, ranks=ranks)
     specs.check(new_options(recipe, options.prep), list_local=False)
@@ -40,8 +39,8 @@ def asked_data(options: LaunchOptions) -> PrepOptions:
 
 def run_name(options: LaunchOptions) -> str:
     """What --run says, else the name of the run in the mirror, else the size."""
-    repo = options.train.mirror.hf_repo
-    if options.run is None and repo is not None and repo != "none":
+    repo = options.train.mirror.repo
+    if options.run is None and repo:
         connection = Connection(repo)
         try:
             survey = connection.retrying(lambda: Survey.take(connection), f"Reading {repo}")

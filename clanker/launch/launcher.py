@@ -1,7 +1,5 @@
 """`clanker launch`: get a run and its data ready, then train on every GPU of this machine."""
 
-from pathlib import Path
-
 from clanker.devices.cards import CARDS, DEFAULT_GPU, card_named
 from clanker.devices.probe import Gpus, probe
 from clanker.devices.toolchain import warn_of_missing_build_tools
@@ -11,20 +9,16 @@ from clanker.launch.data import DataRoot
 from clanker.launch.options import LaunchOptions, MachineOptions
 from clanker.recipe.resolve import chosen_size
 from clanker.runs.request import SessionRequest
-from clanker.storage.places import RUNS_ROOT
 from clanker.storage.run import RunFolder
 from clanker.training.command import prepare, run_ranks, train
-
-DATA_ROOT = Path("data")
 
 
 def run_folder(options: LaunchOptions, machine: MachineOptions) -> RunFolder:
     check_values(options)
-    root = machine.runs_root or RUNS_ROOT
     try:
-        return RunFolder(root / run_name(options))
+        return RunFolder(machine.runs_root / run_name(options))
     except HubUnavailableError:
-        folder = RunFolder(root / chosen_size(options.train.recipe))
+        folder = RunFolder(machine.runs_root / chosen_size(options.train.recipe))
         if not folder.checkpoints():
             raise
         return folder
@@ -39,7 +33,7 @@ def launch(options: LaunchOptions, machine: MachineOptions, started: float) -> i
     request = SessionRequest(
         options=options.train,
         folder=folder,
-        data=DataRoot(machine.data_root or DATA_ROOT, asked_data(options), options.workers.workers),
+        data=DataRoot(machine.data_root, asked_data(options), options.workers.workers),
         gpus=gpus,
         deadline=session.ends_at(started),
         name=options.run,

@@ -7,6 +7,7 @@ from clanker.data.options import PrepOptions, WorkerOptions
 from clanker.errors import UsageError
 from clanker.options import COUNT, PATH, POSITIVE, flag, option
 from clanker.runs.options import TrainOptions
+from clanker.storage.places import RUNS_ROOT
 
 MAIN_OPTIONS = "run size init_from recipe source budget_hours hours hf_repo"
 
@@ -16,7 +17,7 @@ class LaunchOptions:
     """What `a100_train.py` and `modal_app.py` both take."""
 
     run: str | None = option(
-        "The run's name. Choose another to start over.", default="its size", metavar="NAME"
+        "The run's name. Choose another to start over.", if_unset="its size", metavar="NAME"
     )
     train: TrainOptions = field(default_factory=TrainOptions)
     prep: PrepOptions = field(default_factory=PrepOptions)
@@ -29,9 +30,9 @@ class MachineOptions:
 
     HEADING = "This machine"
 
-    data_root: Path | None = option("The folder of data folders.", PATH, default="data")
-    runs_root: Path | None = option("The folder of runs.", PATH, default="checkpoints")
-    ranks: int | None = option("Training processes.", COUNT, default="one per visible GPU")
+    data_root: Path = option("The folder of data folders.", PATH, default=Path("data"))
+    runs_root: Path = option("The folder of runs.", PATH, default=RUNS_ROOT)
+    ranks: int | None = option("Training processes.", COUNT, if_unset="one per visible GPU")
     prepare_only: bool | None = flag("Get the run and its data ready, and do not train.")
     smoke: bool | None = flag(
         "Try a few real steps, a save, a load and the mirror. The run is untouched."

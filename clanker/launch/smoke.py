@@ -13,7 +13,7 @@ from clanker.launch.options import LaunchOptions, MachineOptions
 from clanker.log import format_bytes
 from clanker.mirror import writing
 from clanker.mirror.connection import Connection
-from clanker.mirror.options import MirrorOptions
+from clanker.mirror.options import NO_MIRROR, MirrorOptions
 from clanker.options import to_arguments, unset_variables
 from clanker.planning.measured import keep_smoke_results
 from clanker.processes import spawn, supervise
@@ -30,18 +30,16 @@ _SCALE = 0.005  # a later, larger prep reuses this one's tokenizer
 
 def run_smoke(options: LaunchOptions, machine: MachineOptions) -> int:
     folder = run_folder(options, machine)
-    stored, asked = folder.record(), options.train.mirror
-    target = stored.mirror if stored and asked.hf_repo is None else None
-    if asked.hf_repo not in (None, "none"):
-        target = MirrorTarget(
-            str(asked.hf_repo), "bucket" if asked.hf_store == "bucket" else "repo"
-        )
+    stored = folder.record()
+    target = options.train.mirror.target(stored.mirror if stored else None)
     if target is not None:
         _probe(target)
     scratch = RunFolder(folder.path.parent / SMOKE_FOLDER / folder.path.name)
     if stored is None:
         options = replace(options, prep=replace(options.prep, scale=_SCALE))
-    train = replace(options.train, budget=BudgetOptions(steps=_STEPS), mirror=MirrorOptions("none"))
+    train = replace(
+        options.train, budget=BudgetOptions(steps=_STEPS), mirror=MirrorOptions(NO_MIRROR)
+    )
     machine = replace(machine, smoke=None, runs_root=scratch.path.parent)
     cache = folder.path.absolute().parent / ".cache"  # the real run's, which then compiles less
     caches = {"TORCHINDUCTOR_CACHE_DIR": cache / "inductor", "TRITON_CACHE_DIR": cache / "triton"}

@@ -12,7 +12,7 @@ from clanker.data.folder import TOKENIZER_FILE
 from clanker.data.options import BUILTIN_SOURCE
 from clanker.disk import move_scratch_if_full
 from clanker.errors import ClankerError, DamagedError, UsageError
-from clanker.hub import REPO_ID, HubUnavailableError
+from clanker.hub import HubUnavailableError
 from clanker.log import log
 from clanker.manifest import sha256_of_content
 from clanker.mirror import fetching, writing
@@ -25,11 +25,6 @@ from clanker.storage.checkpoint import RECIPE_FILE, Checkpoint, remove_checkpoin
 from clanker.storage.receiving import receive_checkpoint
 from clanker.storage.records import CheckpointRecord, Lineage, MirrorTarget, RunRecord
 from clanker.storage.run import RunFolder
-
-
-def check_mirror_options(options: MirrorOptions) -> None:
-    if options.hf_repo not in (None, "none") and not REPO_ID.fullmatch(options.hf_repo or ""):
-        raise UsageError(f"--hf-repo {options.hf_repo} does not name a repo. Write it as you/name.")
 
 
 @contextmanager
@@ -50,7 +45,7 @@ def open_history(
 
 class History:
     def __init__(self, folder: RunFolder, options: MirrorOptions) -> None:
-        check_mirror_options(options)
+        options.check()
         self.folder, self._options = folder, options
         self.record = folder.record()
         self.survey: Survey | None = None
@@ -211,14 +206,9 @@ class History:
 
     def _choose_target(self) -> MirrorTarget | None:
         options, stored = self._options, self.record.mirror if self.record else None
-        repo = options.hf_repo or (stored.repo if stored else "none")
-        if repo == "none":
-            if options.hf_repo is None and (options.hf_store or options.mirror_data):
-                raise UsageError("--hf-store and --mirror-data need a mirror: add --hf-repo.")
-            return None
-        known = stored if stored and stored.repo == repo else MirrorTarget(repo)
-        store = options.hf_store or known.store
-        return MirrorTarget(repo, store, known.data or bool(options.mirror_data))  # type: ignore[arg-type]
+        if not (options.hf_repo or stored) and (options.hf_store or options.mirror_data):
+            raise UsageError("--hf-store and --mirror-data need a mirror: add --hf-repo.")
+        return options.target(stored)
 
     def _settle_fork(self, ours: Checkpoint, theirs: CheckpointRecord) -> None:
         lineage = ours.record.lineage

@@ -12,7 +12,6 @@ from clanker.planning.estimate import (
     training_hours,
 )
 from clanker.recipe.memory import USABLE_SHARE
-from clanker.recipe.options import DEFAULT_HOURS
 from clanker.recipe.resolve import find_size
 from clanker.recipe.schema import Stage
 from clanker.tables import Table
@@ -39,8 +38,7 @@ def _name(plan: Plan) -> str:
     return plan.recipe.size
 
 
-def short_form(plan: Plan, hours: float | None, progress: float = 0.0) -> str:
-    hours = hours or DEFAULT_HOURS
+def short_form(plan: Plan, hours: float, progress: float = 0.0) -> str:
     sessions = plan.sessions(hours, progress)
     text = (
         f"{_basis(plan)}: {_name(plan)} ({format_count(plan.parameters)} parameters) on "

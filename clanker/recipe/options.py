@@ -26,11 +26,11 @@ class RecipeOptions:
 
     HEADING = "What is learned (fixed when a run starts)"
 
-    size: str | None = option(f"The model: {', '.join(SIZES)}.", default=DEFAULT_SIZE)
+    size: str | None = option(f"The model: {', '.join(SIZES)}.", if_unset=DEFAULT_SIZE)
     recipe: str | None = option(
         "default, blocks, causal or plain; with --init-from also convert or adapt. Or a TOML file "
         "that changes any field.",
-        default="default; adapt with --init-from",
+        if_unset="default; adapt with --init-from",
         metavar="NAME_OR_TOML",
     )
     init_from: str | None = option(
@@ -39,21 +39,21 @@ class RecipeOptions:
     batch: int | None = option(
         "Rows per optimizer step, over all GPUs. A stage with longer rows takes fewer.",
         COUNT,
-        default=_BY_SIZE,
+        if_unset=_BY_SIZE,
     )
-    seq_len: int | None = option("Tokens per row.", COUNT, default="8192; 256 for tiny")
-    rope_scale: float | None = option("NTK scale of RoPE.", FiniteRange(min=1), default="16")
-    d_model: int | None = option("Width of the network.", COUNT, default=_BY_SIZE)
-    n_layers: int | None = option("Number of blocks.", COUNT, default=_BY_SIZE)
-    n_heads: int | None = option("Attention heads.", COUNT, default=_BY_SIZE)
-    n_kv_heads: int | None = option("Key and value heads.", COUNT, default="as many as heads")
-    d_ff: int | None = option("Width of the feed-forward layer.", COUNT, default=_BY_SIZE)
+    seq_len: int | None = option("Tokens per row.", COUNT, if_unset="8192; 256 for tiny")
+    rope_scale: float | None = option("NTK scale of RoPE.", FiniteRange(min=1), if_unset="16")
+    d_model: int | None = option("Width of the network.", COUNT, if_unset=_BY_SIZE)
+    n_layers: int | None = option("Number of blocks.", COUNT, if_unset=_BY_SIZE)
+    n_heads: int | None = option("Attention heads.", COUNT, if_unset=_BY_SIZE)
+    n_kv_heads: int | None = option("Key and value heads.", COUNT, if_unset="as many as heads")
+    d_ff: int | None = option("Width of the feed-forward layer.", COUNT, if_unset=_BY_SIZE)
     seed: int | None = option(
         "Seed of the weights, the order of rows and the masks.",
         WholeNumber(0, 2**63 - 1),
-        default="0",
+        if_unset="0",
     )
-    lr_scale: float | None = option("Multiply every learning rate by this.", POSITIVE, default="1")
+    lr_scale: float | None = option("Multiply every learning rate by this.", POSITIVE, if_unset="1")
     set: tuple[str, ...] | None = option(
         "Change any field of the recipe, as in optimizer.weight_decay=0.1. Repeatable.",
         Lines(),
@@ -69,7 +69,7 @@ class BudgetOptions:
     HEADING = "The run's length"
 
     budget_hours: float | None = option(
-        "The whole run's length, in hours of training steps.", POSITIVE, default="20; 0.1 for tiny"
+        "The whole run's length, in hours of training steps.", POSITIVE, if_unset="20; 0.1 for tiny"
     )
     tokens: int | None = option("The whole run's length, in tokens.", COUNT)
     steps: int | None = option("The whole run's length, in optimizer steps.", COUNT)

@@ -8,10 +8,6 @@ from clanker.mirror.options import MirrorOptions
 from clanker.options import COUNT, POSITIVE, WholeNumber, flag, option
 from clanker.recipe.options import DEFAULT_HOURS, BudgetOptions, RecipeOptions
 
-DEFAULT_CKPT_EVERY = 250
-DEFAULT_CKPT_MINUTES = 20.0
-DEFAULT_VAL_EVERY = 250
-DEFAULT_LOG_EVERY = 10
 _STALL_MINUTES = 2.0
 _COMPILED_STALL_MINUTES = 10.0  # a step may have to compile again
 
@@ -22,46 +18,38 @@ class SessionOptions:
 
     HEADING = "This session"
 
-    hours: float | None = option(
+    hours: float = option(
         "This session's time box, from the command's start to the end of the last save and upload.",
         POSITIVE,
-        default=f"{DEFAULT_HOURS:g}",
+        default=DEFAULT_HOURS,
     )
     stop_at_step: int | None = option("Save and stop once this many steps are done.", COUNT)
     device: str | None = option(
-        "Where to train.", click.Choice(["cuda", "cpu"]), default="cuda; tiny also takes a CPU"
+        "Where to train.", click.Choice(["cuda", "cpu"]), if_unset="cuda; tiny also takes a CPU"
     )
     precision: str | None = option(
         "The type of the matrix products. Weights stay in fp32.",
         click.Choice(["bf16", "fp16", "fp32"]),
-        default="what suits the device",
+        if_unset="what suits the device",
     )
     micro_batch: int | None = option(
-        "Rows per forward pass on each GPU.", COUNT, default="the most that fit"
+        "Rows per forward pass on each GPU.", COUNT, if_unset="the most that fit"
     )
     compile: str | None = option(
-        "Compile the blocks.", click.Choice(["on", "off"]), default="on for a GPU"
+        "Compile the blocks.", click.Choice(["on", "off"]), if_unset="on for a GPU"
     )
     recompute: bool | None = flag("Recompute activations even if a row fits without.")
-    ckpt_every: int | None = option(
-        "Steps between checkpoints.", COUNT, default=str(DEFAULT_CKPT_EVERY)
-    )
-    ckpt_minutes: float | None = option(
-        "The most minutes between checkpoints.", POSITIVE, default=f"{DEFAULT_CKPT_MINUTES:g}"
-    )
-    val_every: int | None = option(
-        "Steps between validations; 0 for none.",
-        WholeNumber(min=0),
-        default=str(DEFAULT_VAL_EVERY),
+    ckpt_every: int = option("Steps between checkpoints.", COUNT, default=250)
+    ckpt_minutes: float = option("The most minutes between checkpoints.", POSITIVE, default=20)
+    val_every: int = option(
+        "Steps between validations; 0 for none.", WholeNumber(min=0), default=250
     )
     stall_minutes: float | None = option(
         "A step that takes this long, and 20 times as long as usual, ends the session.",
         POSITIVE,
-        default=f"{_STALL_MINUTES:g}; {_COMPILED_STALL_MINUTES:g} when compiled",
+        if_unset=f"{_STALL_MINUTES:g}; {_COMPILED_STALL_MINUTES:g} when compiled",
     )
-    log_every: int | None = option(
-        "Steps between progress lines.", COUNT, default=str(DEFAULT_LOG_EVERY)
-    )
+    log_every: int = option("Steps between progress lines.", COUNT, default=10)
     tracker: tuple[str, ...] | None = option(
         "Also chart the run there. Repeatable; each is an extra to install.",
         click.Choice(["tensorboard", "wandb"]),
@@ -70,13 +58,13 @@ class SessionOptions:
     dollars_per_hour: float | None = option(
         "What this machine costs, for the plan, the report and --max-dollars.",
         POSITIVE,
-        default="Modal's price",
+        if_unset="Modal's price",
     )
     # For launchers, whose time box began before this process did: its end, in Unix seconds.
     deadline: float | None = option("", float, hidden=True)
 
     def ends_at(self, started: float) -> float:
-        return self.deadline or started + (self.hours or DEFAULT_HOURS) * 3600
+        return self.deadline or started + self.hours * 3600
 
     def stall_seconds(self, compiled: bool = False) -> float:
         default = _COMPILED_STALL_MINUTES if compiled else _STALL_MINUTES

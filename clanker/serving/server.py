@@ -6,7 +6,7 @@ import uvicorn
 
 from clanker.errors import UsageError
 from clanker.serving.app import make_app
-from clanker.serving.options import DEFAULT_HOST, DEFAULT_PORT, ListenOptions
+from clanker.serving.options import ListenOptions
 from clanker.serving.service import Service
 
 _SHUTDOWN_SECONDS = 5  # for replies under way, after a signal
@@ -14,10 +14,7 @@ _SHUTDOWN_SECONDS = 5  # for replies under way, after a signal
 
 def listen(options: ListenOptions) -> socket.socket:
     """Called before the model loads, so that a port in use is refused at once."""
-    host, port = (
-        options.host or DEFAULT_HOST,
-        DEFAULT_PORT if options.port is None else options.port,
-    )
+    host, port = options.host, options.port
     try:
         return socket.create_server(
             (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET

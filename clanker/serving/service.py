@@ -9,13 +9,13 @@ from clanker.errors import UsageError
 from clanker.inference.generation import Request
 from clanker.inference.loaded_model import LoadedModel
 from clanker.inference.options import DEFAULT_ANSWER_TOKENS, SamplingOptions
-from clanker.options import given
 from clanker.serving.logprobs import logprobs_of
-from clanker.serving.options import DEFAULT_BATCH, DEFAULT_QUEUE, MOST_CHOICES, CapacityOptions
+from clanker.serving.options import MOST_CHOICES, CapacityOptions
 from clanker.serving.protocol import ApiError, Body, ChatBody, CompletionBody, unsupported
 from clanker.serving.replies import ChatReply, CompletionReply
 from clanker.serving.scheduler import Choice, Scheduler
 
+_SAMPLING_FIELDS = {"strategy", "temperature", "top_p", "top_k", "seed"}
 _COMPLETION_TOKENS = 16  # OpenAI's default
 
 
@@ -30,8 +30,7 @@ class Service:
         self._generator = model.generator(context=capacity.context)
         self.context = self._generator.context
         self._generator.sampling(defaults)  # a strategy that it lacks is refused at the start
-        limits = capacity.max_batch or DEFAULT_BATCH, capacity.max_queue or DEFAULT_QUEUE
-        self.scheduler = Scheduler(self._generator, *limits)
+        self.scheduler = Scheduler(self._generator, capacity.max_batch, capacity.max_queue)
 
     def chat(self, content: bytes, notify: Callable[[], None]) -> tuple[Body, CompletionReply]:
         body = ChatBody.parse(content)
@@ -79,18 +78,12 @@ class Service:
     def _choices(
         self, requests: list[Request], body: Body, notify: Callable[[], None]
     ) -> list[Choice]:
-        asked = SamplingOptions(
-            strategy=body.strategy,
-            temperature=body.temperature,
-            top_p=body.top_p,
-            top_k=1 if body.top_p == 0 else body.top_k,
-            seed=body.seed,
-        )
-        options = replace(self._defaults, **dict(given(asked)))
+        asked = body.model_dump(include=_SAMPLING_FIELDS, exclude_none=True)
+        options = replace(self._defaults, **asked)
         if options.seed is None:
             options = replace(options, seed=secrets.randbits(63))
         if options.top_p == 0:
-            options = replace(options, top_p=1.0)
+            options = replace(options, top_p=1.0, top_k=1)
         try:
             self._generator.sampling(options)
         except UsageError as error:

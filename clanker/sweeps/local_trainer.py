@@ -10,7 +10,6 @@ from clanker.launch.options import LaunchOptions, MachineOptions
 from clanker.processes import STOP_EXIT_CODES
 from clanker.runs.spending import affordable_deadline
 from clanker.runs.view import RunView
-from clanker.storage.places import RUNS_ROOT
 from clanker.storage.run import RunFolder
 
 
@@ -50,4 +49,4 @@ class LocalTrainer:
             raise PilotEndedError(str(options.run), code or 128 + signals[0])
 
     def _folder(self, name: str) -> RunFolder:
-        return RunFolder((self.machine.runs_root or RUNS_ROOT) / name)
+        return RunFolder(self.machine.runs_root / name)

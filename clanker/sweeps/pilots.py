@@ -134,7 +134,7 @@ def _check_sweep(options: LaunchOptions, varied: list[str], count: int) -> None:
                 f"A sweep cannot vary {path}. Its pilots share their data and their seed, so that "
                 "their scores compare."
             )
-    if options.train.mirror.hf_repo not in (None, "none"):
+    if options.train.mirror.repo:
         raise UsageError("A mirror holds one run, and a sweep has several. Leave --hf-repo out.")
     if options.train.session.val_every == 0:
         raise UsageError("A sweep compares validation scores. Leave --val-every 0 out.")

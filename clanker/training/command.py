@@ -152,5 +152,5 @@ def detach_from_torchrun(arguments: Sequence[str], deadline: float, stall_second
     """torchrun kills its workers 30 s after a signal. So a child trains, and finishes its save."""
     if "TORCHELASTIC_RUN_ID" in os.environ and _SUPERVISED_VARIABLE not in os.environ:
         command = ["train", *arguments, f"--deadline={deadline}"]
-        child = spawn(command, env={_SUPERVISED_VARIABLE: "1"})
+        child = spawn(command, env={**unset_variables(TrainOptions), _SUPERVISED_VARIABLE: "1"})
         sys.exit(supervise([child], deadline, stall_seconds))

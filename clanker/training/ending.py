@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from clanker.errors import ClankerError
 from clanker.log import log, printable
 from clanker.mirror.layout import ConflictError
-from clanker.mirror.options import DEFAULT_MIRROR_MINUTES, MirrorOptions
+from clanker.mirror.options import MirrorOptions
 from clanker.mirror.uploader import Uploader
 from clanker.processes import Overrun
 from clanker.recipe.costs import state_bytes
@@ -132,12 +132,11 @@ def upload_for_dead_session(folder: RunFolder, time_box: TimeBox) -> bool:
 def _start_uploader(run: OpenRun, options: MirrorOptions) -> Uploader | None:
     if run.record.mirror is None:
         return None
-    minutes = DEFAULT_MIRROR_MINUTES if options.mirror_minutes is None else options.mirror_minutes
     uploader = Uploader(
         run.folder,
         run.record.mirror,
         Path(run.record.data_dir),
-        interval_seconds=0 if run.low_disk else 60 * minutes,
+        interval_seconds=0 if run.low_disk else 60 * options.mirror_minutes,
         size_bytes=state_bytes(run.recipe, run.record.data.vocab_size),
         data_bytes=sum(file.size_bytes for file in run.record.data.files.values()),
         superseded=run.superseded,

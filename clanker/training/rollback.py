@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from clanker.log import log
 from clanker.mirror.history import open_history
-from clanker.mirror.options import MirrorOptions
+from clanker.mirror.options import NO_MIRROR, MirrorOptions
 from clanker.recipe.budget import BudgetSchedule, Counters
 from clanker.runs.health import usual_loss
 from clanker.runs.opening import OpenRun
@@ -72,7 +72,7 @@ def _last_good(run: OpenRun, before_step: int) -> Checkpoint | None:
         abandoned = is_older and step > run.counters.step  # by a raised budget
         return step < before_step and not record.is_suspect and not abandoned
 
-    with open_history(run.folder, MirrorOptions(hf_repo="none")) as history:
+    with open_history(run.folder, MirrorOptions(NO_MIRROR)) as history:
         good = history.go_back(is_good)
     if run.record.mirror and (good is None or run.low_disk):
         with open_history(run.folder, MirrorOptions(prefer="disk")) as history:

@@ -14,7 +14,6 @@ from clanker.log import log
 from clanker.mirror.uploader import Uploader
 from clanker.recipe.budget import BudgetSchedule, Counters
 from clanker.recipe.costs import batch_flops
-from clanker.runs import options as defaults
 from clanker.runs.health import has_diverged, observe
 from clanker.runs.opening import OpenRun
 from clanker.runs.options import SessionOptions
@@ -65,9 +64,6 @@ class Session:
         )
         self._lineage, self._validation_due = self.run.head, self.run.owes_validation
         self._has_stepped = False
-        self._val_every = self.options.val_every
-        if self._val_every is None:
-            self._val_every = defaults.DEFAULT_VAL_EVERY
 
     def _go_on_from(self, record: CheckpointRecord | None, schedule: BudgetSchedule) -> None:
         self.counters, self._budget_schedule = record.counters if record else Counters(), schedule
@@ -104,7 +100,8 @@ class Session:
                     self._save()
             raise
         self._save()
-        if self._val_every and reason != "failure" and self._validated_step != self.counters.step:
+        is_validated = self._validated_step == self.counters.step
+        if self.options.val_every and reason != "failure" and not is_validated:
             self._validate()
         return reason
 
@@ -229,12 +226,13 @@ class Session:
         )
 
     def _note_what_is_due(self) -> None:
-        step, every = self.counters.step, self.options.ckpt_every or defaults.DEFAULT_CKPT_EVERY
-        minutes = self.options.ckpt_minutes or defaults.DEFAULT_CKPT_MINUTES
-        overdue = self.time_box.clock() - self._saved_at >= 60 * minutes
-        validating = bool(self._val_every and (step % self._val_every == 0 or self._is_finished))
+        step, options = self.counters.step, self.options
+        overdue = self.time_box.clock() - self._saved_at >= 60 * options.ckpt_minutes
+        validating = bool(
+            options.val_every and (step % options.val_every == 0 or self._is_finished)
+        )
         self._validation_due |= validating
-        self._save_due |= validating or overdue or step % every == 0
+        self._save_due |= validating or overdue or step % options.ckpt_every == 0
 
     def _save_if_due(self) -> None:
         """One that falls due while the last is being written is skipped, unless it is needed."""

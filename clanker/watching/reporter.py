@@ -17,7 +17,7 @@ from clanker.devices.kernel_choice import peak_memory_bytes
 from clanker.log import format_bytes, format_duration, log, redact
 from clanker.recipe.budget import Counters
 from clanker.runs.opening import OpenRun
-from clanker.runs.options import DEFAULT_LOG_EVERY, SessionOptions
+from clanker.runs.options import SessionOptions
 from clanker.storage.metrics import MetricsFile
 from clanker.storage.run import METRICS_FILE
 from clanker.watching.display import Display
@@ -40,7 +40,7 @@ class Reporter:
         """`session_line` gives the time left, the last save and the mirror."""
         self._run, self._device = run, device
         self._session_line, self._on_step = session_line, on_step
-        self._log_every = options.log_every or DEFAULT_LOG_EVERY
+        self._log_every = options.log_every
         self._metrics = MetricsFile(run.folder.path / METRICS_FILE)
         self._metrics.rewind(run.counters.step, drop_validation=run.owes_validation)
         self._first = (
