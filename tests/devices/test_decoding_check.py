@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+from benchmarks.graph_stand_in import RecordedGraph, graphs_on_cpu
 from clanker.devices import decoding_check
 from clanker.devices.decoding_check import checked_runner
 from clanker.model import Graphs, Kernels, kernels
-from tests.support.decoding import RecordedGraph, record_graphs
 from tests.support.networks import small_network
 
 
@@ -19,7 +19,7 @@ class StaleGraph(RecordedGraph):
 
 
 class RefusedGraph(RecordedGraph):
-    REFUSED = ("index_put_",)
+    refused = ("index_put_",)
 
 
 def as_it_is(function):
@@ -48,19 +48,19 @@ def broken(function):
     ],
 )
 def test_only_what_fails_is_given_up(graph, compiler, warning, dtype, monkeypatch, caplog):
-    record_graphs(monkeypatch, graph)
     monkeypatch.setattr(decoding_check, "missing_build_tools", lambda: None)
     monkeypatch.setattr(kernels, "_compile", lambda function, *_: compiler(function))
-    runner = checked_runner(small_network(adapter_rank=2), Kernels(dtype), True, Graphs)
+    with graphs_on_cpu(graph):
+        runner = checked_runner(small_network(adapter_rank=2), Kernels(dtype), True, Graphs)
     assert (runner.graphs is not None) == (graph is RecordedGraph)
     assert (runner.kernels.compiler is not None) == (compiler is as_it_is)
     assert warning in caplog.text and ("That costs" in caplog.text) == bool(warning)
 
 
 def test_a_machine_with_no_compiler_still_replays_graphs(monkeypatch, caplog):
-    record_graphs(monkeypatch)
     monkeypatch.setenv("CC", "no-such-compiler")
-    runner = checked_runner(small_network(), Kernels(), True, Graphs)
+    with graphs_on_cpu():
+        runner = checked_runner(small_network(), Kernels(), True, Graphs)
     assert runner.graphs is not None and runner.kernels.compiler is None
     assert "apt-get install gcc" in caplog.text
 

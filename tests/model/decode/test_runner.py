@@ -8,8 +8,9 @@ import torch
 from clanker.model.decode import cache, passes
 from clanker.model.decode.draw import draw
 
+from benchmarks.graph_stand_in import graphs_on_cpu
 from clanker.model import BlockDiffusion, Diffusion, Graphs, Kernels, Runner, Sampling, Task
-from tests.support.decoding import finish, record_graphs, state_of
+from tests.support.decoding import finish, state_of
 from tests.support.networks import MASK, few_words_network, small_network
 
 CPU, KERNELS = torch.device("cpu"), Kernels(torch.float64)
@@ -24,6 +25,12 @@ WAYS = [
 ]
 
 
+@pytest.fixture
+def graphs():
+    with graphs_on_cpu():
+        yield Graphs(CPU)
+
+
 def mixed_jobs(count):
     """Each has its own decoder, length and banned tokens. One is longer than a new cache."""
     for number, (objective, sampling) in zip(range(count), itertools.cycle(WAYS), strict=False):
@@ -34,7 +41,7 @@ def mixed_jobs(count):
 
 
 @pytest.mark.parametrize("replayed", [False, True])
-def test_sequences_that_join_and_leave_get_the_text_that_they_get_alone(replayed, monkeypatch):
+def test_sequences_that_join_and_leave_get_the_text_that_they_get_alone(replayed, graphs):
     network, alone = few_words_network(adapter_rank=2), []
     # Attention both ways feeds masks as clean tokens, which no model with an adapter does.
     network.adapter_mask.data = network.embed_tokens.weight.data[MASK]
@@ -42,8 +49,7 @@ def test_sequences_that_join_and_leave_get_the_text_that_they_get_alone(replayed
         Runner(network, KERNELS).run([task])
         alone.append(state.tokens.tolist())
 
-    record_graphs(monkeypatch)
-    runner = Runner(network, KERNELS, Graphs(CPU) if replayed else None)
+    runner = Runner(network, KERNELS, graphs if replayed else None)
     states, tasks = zip(*mixed_jobs(12), strict=True)
     for step in itertools.count():
         if step == 9:
@@ -61,11 +67,10 @@ def _places(runner):
     return [layer[:, :, :, 1:] for layer in runner.cache.layers]
 
 
-def test_a_batch_takes_one_attention_call_a_layer_and_few_graphs(monkeypatch):
-    record_graphs(monkeypatch)
+def test_a_batch_takes_one_attention_call_a_layer_and_few_graphs(graphs, monkeypatch):
     calls, sdpa = [], passes.sdpa
     monkeypatch.setattr(passes, "sdpa", lambda q, *a, **k: calls.append(len(q)) or sdpa(q, *a, **k))
-    runner = Runner(small_network(n_layers=2).double(), KERNELS, Graphs(CPU))
+    runner = Runner(small_network(n_layers=2).double(), KERNELS, graphs)
     states = [state_of([1] + [MASK] * 30, MASK, seed) for seed in range(5)]
     assert finish(runner, BLOCKS.decoder, states, Sampling("causal"))[1] == 30
     assert len(runner.graphs) == 1
@@ -116,11 +121,10 @@ def test_sequences_wait_for_room_in_the_cache_and_a_lone_one_always_runs():
     assert batches[-1] == 1
 
 
-def test_logits_that_are_not_finite_are_an_error_and_leave_nothing_in_the_cache(monkeypatch):
-    record_graphs(monkeypatch)
+def test_logits_that_are_not_finite_are_an_error_and_leave_nothing_in_the_cache(graphs):
     network = small_network(tie_embeddings=False).double()
     network.embed_tokens.weight.data[9] = torch.nan
-    runner = Runner(network, KERNELS, Graphs(CPU))
+    runner = Runner(network, KERNELS, graphs)
 
     def text(prompt):
         states = [state_of([*prompt, MASK, MASK], MASK, banned=[9])]
