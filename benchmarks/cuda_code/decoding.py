@@ -41,7 +41,9 @@ from clanker.model import (
 
 CPU = torch.device("cpu")
 _PASSES, _MOST_SEQUENCES, _JOINING_CHANCE = 200, 6, 0.2
-_CONFIG = NetworkConfig(512, 511, 128, 1, 4, 2, head_dim=32, d_ff=256, adapter_rank=16)
+_CONFIG = NetworkConfig(
+    512, 511, 128, n_layers=2, n_heads=4, n_kv_heads=2, head_dim=32, d_ff=256, adapter_rank=16
+)
 _STRATEGIES = ("causal", "speculative", "threshold")  # one for each causal decoder
 _CONTEXT = 1024
 

@@ -60,7 +60,7 @@ def emit_cuda_code(device: torch.device, launch: Launcher) -> list[Kernel]:
     def compile_for_cuda(graph: torch.fx.GraphModule, inputs: list[Any], **options: Any) -> Any:
         settings = _INDUCTOR_SETTINGS | (options.get("config_patches") or {})
         with config.patch(settings):
-            return compile_graph(_on_cuda(graph), _fakes_on_cuda(inputs))
+            return compile_graph(_on_cuda(graph), _fakes_on_cuda(graph, inputs))
 
     def note_kernel(_: object, name: str, source: str, device_str: str) -> Kernel:
         kernels.append(Kernel(name, source, launch))
@@ -94,7 +94,9 @@ def _on_cuda(graph: torch.fx.GraphModule) -> torch.fx.GraphModule:
     return graph
 
 
-def _fakes_on_cuda(inputs: list[Any]) -> list[Any]:
+def _fakes_on_cuda(graph: torch.fx.GraphModule, inputs: list[Any]) -> list[Any]:
+    """They take their shapes from the graph, where a size may be a symbol."""
+
     def fake(x: Tensor) -> Tensor:
         return torch.empty_strided(
             x.shape, x.stride(), dtype=x.dtype, device=_CUDA, requires_grad=x.requires_grad
@@ -103,4 +105,5 @@ def _fakes_on_cuda(inputs: list[Any]) -> list[Any]:
     fake_mode = torch._guards.TracingContext.get().fake_mode
     assert fake_mode is not None
     with fake_mode:
-        return [fake(x) if isinstance(x, Tensor) else x for x in inputs]
+        pairs = zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True)
+        return [fake(n.meta["example_value"]) if isinstance(x, Tensor) else x for n, x in pairs]
