@@ -95,7 +95,7 @@ def round_to_bf16(numbers: np.ndarray) -> np.ndarray:
 def _tiling(
     kernel: Kernel, tuner: Any, arguments: dict[str, Any]
 ) -> tuple[tuple[int, ...], dict[str, int]]:
-    """The grid, and the block sizes. These divide their axes, since a kernel may have no masks."""
+    """The grid, and the block sizes. These divide their axes, unless the kernel has masks."""
     rows, columns = arguments["xnumel"], arguments.get("r0_numel", 1)
     grid_type = tuner.inductor_meta["grid_type"]
     if grid_type == "MixOrderReductionGrid":
@@ -110,10 +110,12 @@ def _tiling(
         raise NotImplementedError(f"{kernel.name} has a {grid_type}, which is not interpreted.")
     width = 1 << (columns - 1).bit_length()
     blocks = {"XBLOCK": _block_of(rows, _BLOCK_NUMBERS // width)}
+    if "xmask = xindex <" in kernel.source:
+        blocks["XBLOCK"] = _block_of(1 << (rows - 1).bit_length(), _BLOCK_NUMBERS // width)
     if "R0_BLOCK" in kernel.parameters:
         masked = "r0_mask = r0_index <" in kernel.source
         blocks["R0_BLOCK"] = min(width if masked else columns & -columns, _BLOCK_NUMBERS)
-    return (rows // blocks["XBLOCK"],), blocks
+    return (-(-rows // blocks["XBLOCK"]),), blocks
 
 
 def _block_of(length: int, most: int) -> int:
