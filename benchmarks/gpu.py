@@ -1,7 +1,8 @@
-"""Speed, MFU and memory on a real GPU: each stage of each recipe, and a baseline for each size.
+"""Speed, MFU and memory on a real GPU: each recipe's stages, their baselines, and decoding.
 
-It needs torch 2.11 or newer, numpy, safetensors and click. Each figure is printed as it comes, the
-most wanted first. Batches are drawn beforehand. MFU counts only the attention that is computed.
+It needs torch 2.11 or newer, numpy, safetensors and click, and for decoding's baseline
+`transformers`. Each figure is printed as it comes, the most wanted first. Batches are drawn
+beforehand. MFU counts only the attention that is computed.
 """
 
 import json
@@ -18,6 +19,7 @@ from typing import Any
 import torch
 
 from benchmarks.compiled_baseline import CompiledBaseline
+from benchmarks.gpu_decoding import decoding, stock_decoding
 from benchmarks.reporting import machine, parser
 from benchmarks.workload import NAMES, Workload
 from clanker.devices import kernel_choice
@@ -157,7 +159,8 @@ def main() -> None:
     jobs = [(ours, name) for name in asked.workloads]
     baselines = [(baseline, name) for name in asked.workloads if name in SIZES]
     failed = False
-    for job, name in [*jobs[:1], *baselines[:1], *jobs[1:], *baselines[1:]]:
+    decoders = [(job, asked.workloads[0]) for job in (decoding, stock_decoding)]
+    for job, name in [*jobs[:1], *baselines[:1], *decoders, *jobs[1:], *baselines[1:]]:
         arguments = (job, name, torch.device(asked.device), asked.json)
         if problem := _in_process_until(deadline, arguments):
             _print({"workload": name, "side": job.__name__, "unfinished": problem}, asked.json)

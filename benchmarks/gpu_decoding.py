@@ -15,9 +15,18 @@ import torch
 
 from benchmarks.workload import Workload
 from clanker.devices.decoding_check import checked_runner
-from clanker.devices.kernel_check import random_network
 from clanker.devices.kernel_choice import inference_kernels
-from clanker.model import BlockDiffusion, Decoding, Diffusion, Objective, Runner, Sampling, Task
+from clanker.model import (
+    BlockDiffusion,
+    Decoding,
+    Diffusion,
+    Network,
+    Objective,
+    Runner,
+    Sampling,
+    Task,
+    initialize,
+)
 from clanker.weights.hf_config import make_config
 
 _BATCHES = (1, 8)
@@ -26,10 +35,8 @@ _PROMPT_TOKENS, _NEW_TOKENS, _ROUNDS = 128, 128, 3
 
 def decoding(work: Workload, device: torch.device) -> Iterator[dict[str, Any]]:
     config, kernels = work.config, inference_kernels(device)
-    # Frozen, as a loaded model is, which holds its projections in the type of its products.
-    network = random_network(replace(config, adapter_rank=0), device).requires_grad_(False)
-    for weight in network.layers.parameters():
-        weight.data = weight.data.to(kernels.dtype if weight.ndim == 2 else weight.dtype)
+    network = Network.empty(replace(config, adapter_rank=0), device, kernels.dtype)
+    initialize(network, "normal", 0).requires_grad_(False)
     began = time.perf_counter()
     runner = checked_runner(network, kernels)
     yield {

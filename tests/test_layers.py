@@ -83,12 +83,12 @@ def test_an_upward_import_is_found(module, source):
     assert upward_imports(module, source) == ["training"]
 
 
-def test_the_mathematics_needs_torch_alone():
+def test_the_mathematics_needs_torch_and_numpy_alone():
     for module, source in modules().items():
         if (package := module.split(".")[1]) in ("model", "sizes"):
             alone = module.removeprefix("clanker.")  # as when its folder is copied elsewhere
             names = {name.partition(".")[0] for name in imports(alone, source)}
-            assert names - sys.stdlib_module_names <= {"torch", package}, module
+            assert names - sys.stdlib_module_names <= {"torch", "numpy", package}, module
 
 
 def test_the_package_imports_nothing_of_the_checkout_and_modal_in_one_module():

@@ -1,4 +1,4 @@
-"""The kernels of a training step on an A100 and an H100, without a GPU.
+"""The kernels of a training step and of a decoding pass on an A100 and an H100, without a GPU.
 
 They are emitted by inductor, compiled by Triton, counted, and interpreted against fp32. That takes
 torch's CUDA build, so the first run installs it into .venv-cuda. docs/gpu.md explains the figures.
@@ -21,7 +21,7 @@ _VOCAB_SIZE = 2048
 
 def main() -> None:
     options = parser(__doc__)
-    cards, parts = ["A100", "H100"], ["count", "interpret"]
+    cards, parts = ["A100", "H100"], ["count", "interpret", "decode"]
     options.add_argument("--cards", nargs="+", choices=cards, default=cards)
     options.add_argument("--parts", nargs="*", choices=parts, default=parts)
     workloads = ["08b", "blocks", "convert"]

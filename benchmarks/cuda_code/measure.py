@@ -12,6 +12,7 @@ import torch
 
 from benchmarks.cuda_code.accuracy import errors
 from benchmarks.cuda_code.counting import count
+from benchmarks.cuda_code.decoding import decode
 from benchmarks.cuda_code.fake_card import CARDS
 from benchmarks.cuda_code.training import train
 from benchmarks.reporting import in_fresh_process
@@ -40,6 +41,8 @@ def measure(asked: argparse.Namespace, data_dir: Path | None) -> dict[str, Any]:
             if name in asked.workloads:
                 moved = (results[name]["elementwise_gb"] for results in by_card.values())
                 summary[f"{name}_elementwise_gb"] = max(moved)
+    if "decode" in asked.parts:
+        summary |= _with_card(asked.cards[-1], "Decoding", decode, None)
     if data_dir is not None:
         summary["training"] = _with_card(asked.cards[-1], "Training", train, data_dir)
     return {**summary, **by_card, "torch": torch.__version__}

@@ -10,13 +10,13 @@ from functools import partial
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..batch import to_device
 from ..flash import sdpa
 from ..kernels import Kernels
 from ..network import Network
+from ..projection import linear
 from .cache import Cache
 from .draw import CANDIDATES, Bans, draw
 from .packing import Shape
@@ -52,7 +52,7 @@ class Passes:
             self._kernels,
             is_noisy.bool().view(-1, 1) if shape.has_noise else None,
         )
-        logits = F.linear(hidden.to(self._head.dtype), self._head).to(hidden.dtype)
+        logits = linear(hidden.to(self._head.dtype), self._head).to(hidden.dtype)
         logits.masked_fill_(self.bans.table[banned], -torch.inf)
         tokens, chances = draw(logits[: shape.draws], inputs.settings, shape.method)
         if shape.drafts:

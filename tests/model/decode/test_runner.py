@@ -7,6 +7,7 @@ import pytest
 import torch
 from clanker.model.decode import cache, passes
 from clanker.model.decode.draw import draw
+from clanker.model.projection import linear
 
 from benchmarks.graph_stand_in import graphs_on_cpu
 from clanker.model import BlockDiffusion, Diffusion, Graphs, Kernels, Runner, Sampling, Task
@@ -144,3 +145,9 @@ def test_a_token_with_one_chance_in_a_trillion_is_drawn_by_its_share_of_the_numb
     tokens, chances = draw(logits, settings, method)
     assert tokens.tolist() == [0, 1, 2, 2]
     assert chances.tolist() == pytest.approx([0.5, 5e-13, 0.5, 0.5], rel=1e-4, abs=0)
+
+
+def test_a_cpus_faster_product_for_decoding_gives_the_plain_ones_numbers():
+    x, weight = torch.randn(5, 512)[::2], torch.randn(384, 512)
+    with torch.inference_mode():
+        torch.testing.assert_close(linear(x, weight), x @ weight.T, atol=1e-3, rtol=0)
