@@ -1,6 +1,7 @@
 """A narrow model's real optimizer steps on real text, interpreted, beside the same steps in fp32.
 
 It goes through every stage of `tiny`'s recipes, and through the rehearsals and the start-up check.
+Then it samples as a GPU does.
 """
 
 from dataclasses import dataclass, replace
@@ -9,15 +10,17 @@ from typing import Any
 
 import torch
 
+from benchmarks.cuda_code.decoding import gpu_runner, recorded, task_of
 from benchmarks.cuda_code.emitting import emit_cuda_code
 from benchmarks.cuda_code.fake_card import FakeCard, pretend
 from benchmarks.cuda_code.interpreter import Interpreter
 from benchmarks.flash_stand_in import flash_on_cpu
+from benchmarks.graph_stand_in import graphs_on_cpu
 from benchmarks.rounding import ProductsInFp32
 from clanker.data.folder import DataFolder
 from clanker.devices.kernel_check import KernelCheck
 from clanker.devices.kernel_choice import fastest_kernels
-from clanker.model import Kernels, Network, Objective, initialize
+from clanker.model import Kernels, Network, Objective, Runner, Sampling, initialize
 from clanker.recipe.options import RecipeOptions
 from clanker.recipe.resolve import new_recipe
 from clanker.recipe.schema import Recipe
@@ -29,6 +32,7 @@ from clanker.weights.objectives import objective_of
 CPU = torch.device("cpu")
 RECIPES = ("default", "blocks")
 _STEPS = 40
+_PROMPT_TOKENS, _NEW_TOKENS = 16, 16
 _NARROW = RecipeOptions("tiny", d_model=96, n_heads=2, n_layers=2, d_ff=256, batch=4)
 
 
@@ -45,7 +49,7 @@ class Trained:
 def train(card: FakeCard, data_dir: Path, scratch: Path) -> dict[str, Any]:
     interpreter = Interpreter()
     pretend(card, scratch)
-    emit_cuda_code(CPU, interpreter.launch)
+    emit_cuda_code(CPU, recorded(interpreter.launch))
     # So small a model would otherwise not get the fused reductions that a real size gets.
     torch._inductor.config.triton.mix_order_reduction_non_strict_mode = True
     data, results = DataFolder.open(data_dir), {}
@@ -60,8 +64,26 @@ def train(card: FakeCard, data_dir: Path, scratch: Path) -> dict[str, Any]:
             "reference_losses": [round(loss, 4) for loss in expected],
             "largest_loss_gap": float(gaps.abs().max()),
             "kernels_launched": interpreter.launches - launched_before,
+            "samples": _samples(trained, next(data.stream("val").documents()).tolist()),
         }
     return {**results, "mix_order_kernels_run": interpreter.mix_order_kernels}
+
+
+def _samples(trained: Trained, document: list[int]) -> dict[str, Any]:
+    """Each strategy's new ids through the compiled and replayed pass, beside the plain one's."""
+
+    def new_ids(runner: Runner, strategy: str) -> list[int]:
+        prompt, sampling = document[:_PROMPT_TOKENS], Sampling(strategy, top_k=4)
+        task, state = task_of(trained.objective, prompt, _NEW_TOKENS, sampling)
+        runner.run([task])
+        return state.tokens[len(prompt) :].tolist()
+
+    with graphs_on_cpu():
+        runners = {"ids": gpu_runner(trained.network), "fp32": Runner(trained.network, Kernels())}
+        return {
+            strategy: {name: new_ids(runner, strategy) for name, runner in runners.items()}
+            for strategy in trained.objective.strategies
+        }
 
 
 def train_narrow(recipe_name: str, data: DataFolder, kernels: Kernels) -> Trained:
