@@ -5,12 +5,14 @@ Modal checks a request's proxy token before it starts a container, so no strange
 
 import hashlib
 import json
+import os
 import threading
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from clanker.cloud.compile_cache import use_compile_cache
 from clanker.cloud.container import open_bill
 from clanker.cloud.ledger import Bill
 from clanker.cloud.services import CloudServices
@@ -88,6 +90,7 @@ def _load(services: CloudServices, endpoint: Endpoint) -> AsgiApp:
     from clanker.serving.service import Service
     from clanker.weights.files import open_model
 
+    os.environ.update(use_compile_cache(services.runs_root, endpoint.hardware.gpu or ""))
     model = LoadedModel(open_model(str(services.folder(endpoint.run).path)), None)
     service = Service(model, endpoint.options.sampling, endpoint.options.capacity)
     return make_app(service, api_key=None)
