@@ -155,7 +155,8 @@ def _busy_passes(runner: Runner, strategy: str) -> dict[str, int]:
         for _ in range(_PASSES):
             if not active or (len(active) < _MOST_SEQUENCES and rng.random() < _JOINING_CHANCE):
                 prompt = rng.integers(_CONFIG.mask_id, size=rng.integers(48)).tolist()
-                active.append(task_of(objective, prompt, rng.integers(4, 32), next(samplings))[0])
+                count = int(rng.integers(4, 32))
+                active.append(task_of(objective, prompt, count, next(samplings))[0])
                 joined += 1
             syncs.count = 0
             with syncs.watching():

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from benchmarks.compiled_baseline import CompiledBaseline
+from benchmarks.cuda_code.decoding import Syncs
 from benchmarks.cuda_code.emitting import Kernel
 from benchmarks.cuda_code.interpreter import round_to_bf16
 from benchmarks.cuda_code.ledger import Ledger
@@ -69,3 +70,20 @@ def test_the_gpu_benchmark_times_every_stage_and_the_baseline_with_few_packages(
     assert decoded[-1]["skipped"] == "transformers is not installed"
     late = subprocess.run([*command, "--minutes", "0"], cwd=ROOT, capture_output=True, text=True)
     assert late.returncode == 1 and late.stdout.count("out of time") == 4
+
+
+@pytest.mark.parametrize(
+    ("work", "waits"),
+    [
+        (lambda x: (x * 2).sum(), 0),
+        (lambda x: x.cpu().numpy(), 1),
+        (lambda x: x.tolist(), 1),
+        (lambda x: x[x > 1], 1),
+        (lambda x: int(x.sum()) + bool(x.any()), 2),
+    ],
+)
+def test_every_way_to_wait_for_a_card_is_counted(work, waits):
+    x, syncs = torch.arange(4), Syncs()
+    with torch.inference_mode(), syncs.watching():
+        work(x)
+    assert syncs.count == waits
