@@ -4,7 +4,6 @@ A manifest carries a format version, the size and SHA-256 of each file, and a ch
 Readers verify all three, so nothing depends on a rename having been atomic.
 """
 
-import hashlib
 import json
 import os
 from collections.abc import Iterable, Mapping
@@ -14,7 +13,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from clanker.errors import DamagedError, UsageError
-from clanker.tables import Table, from_table, to_table
+from clanker.hashes import sha256_of_file, sha256_of_table
+from clanker.tables import from_table, to_table
 
 T = TypeVar("T")
 PARTIAL_SUFFIX = ".partial"
@@ -24,22 +24,6 @@ PARTIAL_SUFFIX = ".partial"
 class FileRecord:
     size_bytes: int
     sha256: str
-
-
-def sha256_of_file(path: Path) -> str:
-    digest = hashlib.sha256()  # a laptop that drives Modal may predate hashlib.file_digest
-    with path.open("rb") as file:
-        while block := file.read(2**20):
-            digest.update(block)
-    return digest.hexdigest()
-
-
-def sha256_of_content(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
-
-
-def sha256_of_table(table: Table) -> str:
-    return sha256_of_content(json.dumps(table, sort_keys=True).encode())
 
 
 def record_file(path: Path) -> FileRecord:

@@ -16,7 +16,6 @@ from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 from clanker import _CHECKOUT
-from clanker.clock import AwakeClock
 from clanker.errors import ClankerError
 from clanker.log import log
 
@@ -25,6 +24,7 @@ _PARENT_VARIABLE = "_CLANKER_PARENT_PID"
 POLL_SECONDS = 0.1
 _FAILURE_GRACE_SECONDS = 120.0  # for the other ranks to finish a save, after one has failed
 _KILL_SECONDS = 2.0
+_LONGEST_GAP_SECONDS = 1.0
 STOP_EXIT_CODES = (129, 130, 143)  # after SIGHUP, SIGINT and SIGTERM
 
 
@@ -35,6 +35,28 @@ class Overrun:
     UPLOAD = 80.0  # that upload is given up
     EXIT = 85.0  # the session exits
     KILL = 90.0  # its parent kills it
+
+
+class AwakeClock:
+    """A clock that stands still while this process is stopped, or its machine is suspended.
+
+    Its owner reads it several times a second, so a longer gap between readings is a pause.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._wall, self._cpu = time.monotonic(), time.process_time()
+        self._seconds = 0.0
+
+    def __call__(self) -> float:
+        with self._lock:
+            wall, cpu = time.monotonic(), time.process_time()
+            gap = wall - self._wall
+            if gap > _LONGEST_GAP_SECONDS:  # a call that holds the interpreter lock is no pause
+                gap = min(gap, cpu - self._cpu)
+            self._wall, self._cpu = wall, cpu
+            self._seconds += gap
+            return self._seconds
 
 
 def spawn(

@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from clanker.cli.declaring import command_of
-from clanker.cli.filling_in import filling_in
+from clanker.cli.live_text import live_text
+from clanker.cli.subcommand import command_of
 from clanker.data.messages import Message
 from clanker.inference.options import DEFAULT_ANSWER_TOKENS, DeviceOptions, SamplingOptions
 from clanker.log import log, printable
@@ -58,7 +58,7 @@ def command(
             turns = []
             continue
         turns = _fitted(model, opening, [*turns, {"role": "user", "content": line}])
-        with filling_in(sys.stdout.isatty(), new_only=True) as watch:
+        with live_text(sys.stdout.isatty(), new_only=True) as watch:
             (answer,) = generator.run(
                 [model.answer(opening + turns, most, number)], sampling, watch
             )

@@ -5,7 +5,7 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
-from clanker.cli.declaring import command_of
+from clanker.cli.subcommand import command_of
 from clanker.log import log
 from clanker.options import PATH, POSITIVE, option
 from clanker.processes import spawn, supervise

@@ -1,6 +1,6 @@
 """`clanker eval`."""
 
-from clanker.cli.declaring import OutputOptions, command_of, print_json
+from clanker.cli.subcommand import OutputOptions, command_of, print_json
 from clanker.evaluation.options import EvalOptions
 from clanker.inference.options import DeviceOptions
 from clanker.log import printable

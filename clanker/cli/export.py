@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from clanker.cli.declaring import command_of
+from clanker.cli.subcommand import command_of
 from clanker.log import printable
 from clanker.options import PATH, option
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from clanker.cli.declaring import OutputOptions, command_of, print_json
+from clanker.cli.subcommand import OutputOptions, command_of, print_json
 from clanker.log import printable
 from clanker.options import COUNT, option
 from clanker.tables import Table

@@ -1,7 +1,7 @@
 """`clanker launch`."""
 
 from clanker import _STARTED
-from clanker.cli.declaring import command_of
+from clanker.cli.subcommand import command_of
 from clanker.errors import UsageError
 from clanker.launch.options import MAIN_OPTIONS, LaunchOptions, MachineOptions
 from clanker.streams import protect_output

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from clanker.cli.declaring import OutputOptions, command_of, print_json
+from clanker.cli.subcommand import OutputOptions, command_of, print_json
 from clanker.data.folder import DataFolder, DataMeta
 from clanker.data.options import PrepOptions
 from clanker.data.stored_options import StoredOptions

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from clanker.cli.declaring import command_of
+from clanker.cli.subcommand import command_of
 from clanker.data.options import PrepOptions, WorkerOptions
 from clanker.log import log, printable
 from clanker.options import PATH, option

@@ -4,7 +4,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from clanker.cli.declaring import command_of
+from clanker.cli.subcommand import command_of
 from clanker.log import printable
 from clanker.options import COUNT, PATH, flag, option
 

@@ -4,7 +4,7 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from clanker.cli.declaring import command_of
+from clanker.cli.subcommand import command_of
 from clanker.errors import ClankerError, UsageError
 from clanker.mirror.options import MirrorOptions
 from clanker.storage.places import find_path

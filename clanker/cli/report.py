@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from clanker.cli.declaring import command_of
+from clanker.cli.subcommand import command_of
 from clanker.log import printable
 from clanker.options import PATH, option
 from clanker.runs.status import status_of

@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 
-from clanker.cli.declaring import OutputOptions, command_of, print_json
+from clanker.cli.subcommand import OutputOptions, command_of, print_json
 from clanker.errors import ClankerError
 from clanker.log import log, printable
 from clanker.options import PATH, option

@@ -4,14 +4,14 @@ import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from clanker.cli.declaring import OutputOptions, command_of, print_json
-from clanker.cli.filling_in import filling_in
-from clanker.decoding import decode
+from clanker.cli.live_text import live_text
+from clanker.cli.subcommand import OutputOptions, command_of, print_json
 from clanker.errors import UsageError
 from clanker.inference.options import DEFAULT_NEW_TOKENS, DeviceOptions, SamplingOptions
 from clanker.log import printable
 from clanker.options import COUNT, Lines, flag, option
 from clanker.tables import Table
+from clanker.text_files import decode
 
 if TYPE_CHECKING:
     from clanker.inference.generation import Generation, Request
@@ -73,7 +73,7 @@ def command(
     asked = [(prompt, number) for prompt in prompts for number in range(options.samples)]
     requests = [_request(model, prompt, number, options) for prompt, number in asked]
     generator = model.generator(requests, options.context)
-    with filling_in(sys.stdout.isatty() and not output.json, new_only=bool(options.chat)) as watch:
+    with live_text(sys.stdout.isatty() and not output.json, new_only=bool(options.chat)) as watch:
         generations = generator.run(requests, sampling, watch)
     records = [
         _record(model, prompt, generation, options)

@@ -1,6 +1,6 @@
 """`clanker serve`."""
 
-from clanker.cli.declaring import command_of
+from clanker.cli.subcommand import command_of
 from clanker.errors import import_extra
 from clanker.inference.options import DeviceOptions, SamplingOptions
 from clanker.serving.options import CapacityOptions, ListenOptions

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import click
 
-from clanker.cli.declaring import OutputOptions, command_of, print_json
+from clanker.cli.subcommand import OutputOptions, command_of, print_json
 from clanker.log import printable
 from clanker.options import flag
 from clanker.runs.status import Status, describe, read_status

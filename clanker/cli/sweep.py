@@ -1,7 +1,7 @@
 """`clanker sweep`."""
 
 from clanker import _STARTED
-from clanker.cli.declaring import OutputOptions, command_of, print_json
+from clanker.cli.subcommand import OutputOptions, command_of, print_json
 from clanker.launch.options import LaunchOptions, MachineOptions
 from clanker.log import printable
 from clanker.recipe.options import DEFAULT_HOURS

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from clanker import _STARTED
-from clanker.cli.declaring import command_of
+from clanker.cli.subcommand import command_of
 from clanker.options import PATH, option, to_arguments
 from clanker.runs.options import TrainOptions
 from clanker.streams import protect_output

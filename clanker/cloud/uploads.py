@@ -6,7 +6,7 @@ A place follows from the content, so the same text is the same source wherever i
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 
-from clanker.data.chat import CHAT_SOURCE_FILES
+from clanker.data.chat_format import CHAT_SOURCE_FILES
 from clanker.data.options import PrepOptions
 from clanker.launch.checks import asked_data
 from clanker.launch.options import LaunchOptions

@@ -11,9 +11,9 @@ from pathlib import Path, PurePosixPath
 
 import click
 
-from clanker.cli.declaring import OutputOptions, command_of, print_json
 from clanker.cli.export import ExportOptions
 from clanker.cli.sample import PromptOptions, read_prompts
+from clanker.cli.subcommand import OutputOptions, command_of, print_json
 from clanker.cloud import chains
 from clanker.cloud.advice import LISTING_ADVICE, PROGRAM
 from clanker.cloud.endpoint import Endpoint, ModelOptions

@@ -12,12 +12,12 @@ import secrets
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import tokenizers
 
-from clanker.data.chat import ChatFormat
+from clanker.data.chat_format import ChatFormat
 from clanker.data.chat_template import ChatTemplate
 from clanker.data.messages import Message, checked_messages
 from clanker.data.tokenizer import Tokenizer, whole_characters
@@ -37,7 +37,7 @@ class Rendered:
 
 class ChatEncoder:
     def __init__(self, chat: ChatFormat, tokenizer: Tokenizer) -> None:
-        self._chat, self._tokenizer, self._template = chat, tokenizer, ChatTemplate(chat)
+        self.format, self._tokenizer, self._template = chat, tokenizer, ChatTemplate(chat)
         markers = {
             id_: token
             for id_, token in tokenizer.added_tokens.items()
@@ -68,7 +68,7 @@ class ChatEncoder:
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:
-        ends = (self._end_of_turn, self._stand_ins.get(self._chat.eos_token or ""))
+        ends = (self._end_of_turn, self._stand_ins.get(self.format.eos_token or ""))
         ids = {self._marker_ids[self._backend.token_to_id(end)] for end in ends if end}
         return frozenset(ids | {self._tokenizer.eot_id})
 
@@ -86,7 +86,17 @@ class ChatEncoder:
             raise UsageError("The chat template drops or rewrites one of the assistant's turns.")
         return Rendered(text, self._find_answers(text, before_ends[:-1]))
 
-    def encode(self, conversations: Sequence[Rendered]) -> list[tuple[list[int], list[bool]]]:
+    def encode(
+        self, messages: Sequence[Any], add_generation_prompt: bool = False
+    ) -> tuple[list[int], list[bool]]:
+        """The ids that `transformers.apply_chat_template` gives, and which of them are scored.
+
+        Scored is each assistant turn, with the token that ends it. Messages that are malformed,
+        or that the template refuses, raise UsageError.
+        """
+        return self.encode_batch([self.render(messages, add_generation_prompt)])[0]
+
+    def encode_batch(self, conversations: Sequence[Rendered]) -> list[tuple[list[int], list[bool]]]:
         texts = [conversation.text for conversation in conversations]
         encodings = self._backend.encode_batch(texts, add_special_tokens=False)
         return list(map(self._scored_ids, conversations, encodings))
@@ -148,6 +158,17 @@ class ChatEncoder:
             scored = [flag for flag, piece in zip(scored, pieces, strict=True) for _ in piece]
             ids = [id_ for piece in pieces for id_ in piece]
         return [self._marker_ids.get(id_, id_) for id_ in ids], scored
+
+
+@lru_cache(maxsize=4)
+def chat_encoder(chat: ChatFormat, tokenizer: Tokenizer) -> ChatEncoder:
+    """Made once, since it copies the tokenizer."""
+    return ChatEncoder(chat, tokenizer)
+
+
+def stop_ids_of(chat: ChatFormat | None, tokenizer: Tokenizer) -> frozenset[int]:
+    """The ids that end a sample: end-of-text, and a template's end of turn and `eos_token`."""
+    return chat_encoder(chat, tokenizer).stop_ids if chat else frozenset([tokenizer.eot_id])
 
 
 def _is_marker(token: str, chat: ChatFormat) -> bool:

@@ -11,7 +11,7 @@ import jinja2.nodes
 import jinja2.parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from clanker.data.chat import ChatFormat
+from clanker.data.chat_format import ChatFormat
 from clanker.data.messages import Message
 from clanker.errors import UsageError
 

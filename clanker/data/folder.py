@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from clanker.data.chat import CHAT_FILE, ChatFormat
+from clanker.data.chat_format import CHAT_FILE, ChatFormat
 from clanker.data.stored_options import StoredOptions
 from clanker.errors import DamagedError, UsageError
 from clanker.manifest import FileRecord, read_manifest, verify_files

@@ -30,7 +30,7 @@ class StoredOptions:
     rules: int | None = None
 
     @property
-    def by_released_rules(self) -> bool:
+    def uses_legacy_rules(self) -> bool:
         return self.rules is None
 
     @property

@@ -40,7 +40,7 @@ class DiffusionLM(LM):
         return self.model.files.name
 
     def chat_template(self, chat_template: bool | str = False) -> str:
-        return self.model.require_chat().template
+        return self.model.require_chat().format.template
 
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True

@@ -13,7 +13,7 @@ from clanker.errors import UsageError
 from clanker.evaluation.options import EvalOptions
 from clanker.inference.loaded_model import LoadedModel
 from clanker.log import log
-from clanker.prep.readers.conversations import Conversation
+from clanker.prep.records.conversations import Conversation
 from clanker.prep.texts import read_documents
 
 
@@ -34,7 +34,7 @@ class Text:
                 ids = tokenizer.encode(document)
                 scored = [True] * (len(ids) + 1)
             else:
-                ids, scored = model.require_chat().encode(tokenizer, document.messages)
+                ids, scored = model.require_chat().encode(document.messages)
                 scored.append(False)
             tokens = np.array([*ids, tokenizer.eot_id])
             parts.append(Rows(tokens, np.array([len(tokens)]), np.array(scored)))

@@ -14,7 +14,7 @@ import tokenizers
 import torch
 from torch import Tensor
 
-from clanker.data.chat import ChatFormat
+from clanker.data.chat_format import ChatFormat
 from clanker.data.tokenizer import Tokenizer
 from clanker.errors import UsageError, import_extra
 from clanker.manifest import PARTIAL_SUFFIX

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from clanker.data.chat import CHAT_FILE, ChatFormat
+from clanker.data.chat_format import CHAT_FILE, ChatFormat
 from clanker.data.folder import TOKENIZER_FILE
 from clanker.errors import UsageError
 from clanker.export.card import model_card
@@ -53,7 +53,9 @@ def hf_files(model: ModelFiles, *, with_parent: bool = False) -> dict[str, Path 
     if chat is not None:
         files |= {"chat_template.jinja": chat.template.encode(), CHAT_FILE: chat.to_bytes()}
     if is_causal:
-        stop_ids = chat.stop_ids(tokenizer) if chat else {tokenizer.eot_id}
+        from clanker.data.chat_encoder import stop_ids_of  # a laptop lacks its libraries
+
+        stop_ids = stop_ids_of(chat, tokenizer)
         generation = {**ids, "eos_token_id": sorted(stop_ids), "pad_token_id": tokenizer.eot_id}
         if generation.pop("mask_token_id", None) is not None:  # training never lowers its logit
             generation["suppress_tokens"] = [tokenizer.mask_id]

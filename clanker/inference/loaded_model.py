@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from clanker.data.chat import ChatFormat
+from clanker.data.chat_encoder import ChatEncoder, chat_encoder, stop_ids_of
+from clanker.data.chat_format import ChatFormat
 from clanker.devices.decoding_check import checked_runner
 from clanker.devices.kernel_choice import inference_kernels
 from clanker.devices.probe import inference_device
@@ -59,9 +60,7 @@ class LoadedModel:
         if "" in stop:
             raise UsageError("A stop text must not be empty.")
         ids, healing = self._healed(prompt) if isinstance(prompt, str) else (list(prompt), None)
-        stop_ids = frozenset([self.tokenizer.eot_id])
-        if self.chat_format is not None:
-            stop_ids |= self.chat_format.stop_ids(self.tokenizer)
+        stop_ids = stop_ids_of(self.chat_format, self.tokenizer)
         return Request((ids, new_tokens), stop_ids, tuple(stop), number, healing)
 
     def answer(
@@ -71,15 +70,15 @@ class LoadedModel:
 
     def chat_ids(self, messages: Sequence[Any]) -> list[int]:
         """The conversation in the model's template, up to where the assistant's turn begins."""
-        return self.require_chat().encode(self.tokenizer, messages, add_generation_prompt=True)[0]
+        return self.require_chat().encode(messages, add_generation_prompt=True)[0]
 
-    def require_chat(self) -> ChatFormat:
+    def require_chat(self) -> ChatEncoder:
         if self.chat_format is None:
             raise UsageError(
                 f"{self.files.name} has no chat template, so it can only continue text. Train on "
                 "conversations, or start from a model that has one."
             )
-        return self.chat_format
+        return chat_encoder(self.chat_format, self.tokenizer)
 
     def template(self, text: str, number: int = 0) -> Request:
         pieces = GAP.split(text)

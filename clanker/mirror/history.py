@@ -12,9 +12,9 @@ from clanker.data.folder import TOKENIZER_FILE
 from clanker.data.options import BUILTIN_SOURCE
 from clanker.disk import move_scratch_if_full
 from clanker.errors import ClankerError, DamagedError, UsageError
+from clanker.hashes import sha256_of_content
 from clanker.hub import HubUnavailableError
 from clanker.log import log
-from clanker.manifest import sha256_of_content
 from clanker.mirror import fetching, writing
 from clanker.mirror.connection import Connection
 from clanker.mirror.layout import Survey, fork_error, other_run_error, state_path

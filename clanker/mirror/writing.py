@@ -10,8 +10,9 @@ from pathlib import Path
 from clanker.data.folder import META_FILE, DataFolder
 from clanker.errors import ClankerError
 from clanker.export.hf import hf_files
+from clanker.hashes import sha256_of_content, sha256_of_file
 from clanker.log import log
-from clanker.manifest import encode_manifest, sha256_of_content, sha256_of_file
+from clanker.manifest import encode_manifest
 from clanker.mirror.connection import Connection
 from clanker.mirror.layout import (
     CLAIM_FILE,

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from clanker.data.options import PrepOptions
 from clanker.prep import specs
-from clanker.prep.suffixes import COMPRESSED_SUFFIXES, TOKEN_FILE_SUFFIX
+from clanker.prep.formats import COMPRESSED_SUFFIXES, TOKEN_FILE_SUFFIX
 
 _TEXT_BYTES = 4.0  # a token, as assumed
 _BYTES_BY_SUFFIX = {

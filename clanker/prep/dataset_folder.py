@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from clanker.prep.suffixes import KNOWN_SUFFIXES, RECORD_SUFFIXES, suffix_of
+from clanker.prep.formats import KNOWN_SUFFIXES, RECORD_SUFFIXES, suffix_of
 
 _SPLIT_OF = (
     dict.fromkeys(("train", "training"), "train")

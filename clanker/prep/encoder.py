@@ -13,12 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from clanker.data.chat import ChatFormat
+from clanker.data.chat_encoder import chat_encoder
+from clanker.data.chat_format import ChatFormat
 from clanker.data.rows import Rows
 from clanker.data.tokenizer import Tokenizer
 from clanker.errors import UsageError
-from clanker.prep.readers.conversations import Conversation
-from clanker.prep.readers.reading import malformed
+from clanker.prep.file_scan import malformed
+from clanker.prep.records.conversations import Conversation
 from clanker.prep.sources import Document
 
 _PIECE_CHARS = 65_536  # `tokenizers` takes over a hundred bytes for each character that it holds
@@ -115,14 +116,14 @@ class Encoder:
             return iter(())
         if self._chat is None:
             raise NoChatFormatError
-        encoder, rendered = self._chat.encoder(self.tokenizer), {}
+        encoder, rendered = chat_encoder(self._chat, self.tokenizer), {}
         for index, conversation in enumerate(conversations):
             try:
                 rendered[index] = encoder.render(conversation.messages)
             except UsageError as error:
                 if not self._skip_bad:
                     raise malformed(conversation.where, str(error)) from None
-        encoded = dict(zip(rendered, encoder.encode(list(rendered.values())), strict=True))
+        encoded = dict(zip(rendered, encoder.encode_batch(list(rendered.values())), strict=True))
         return map(encoded.get, range(len(conversations)))
 
     def _encode_pieces(self, pieces: list[str]) -> Iterator[np.ndarray]:

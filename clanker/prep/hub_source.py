@@ -16,11 +16,10 @@ from clanker.data.folder import Split
 from clanker.errors import UsageError
 from clanker.hub import download_dataset_file, hub_api, may_pass, retrying, status_of
 from clanker.log import format_bytes, log
-from clanker.prep.readers.formats import read_file
-from clanker.prep.readers.reading import Reading
+from clanker.prep.file_scan import FileScan
+from clanker.prep.formats import KNOWN_SUFFIXES, read_file, suffix_of
 from clanker.prep.sources import Document, Source
 from clanker.prep.specs import parse_hub
-from clanker.prep.suffixes import KNOWN_SUFFIXES, suffix_of
 
 _SPLITS = {"train": ("train",), "val": ("validation", "valid", "val", "dev", "test")}
 
@@ -47,9 +46,9 @@ class HubSource(Source):
         super().__init__(spec, names, [sizes[name] for name in names])
         self.split = split_name
 
-    def documents(self, part: int, reading: Reading) -> Iterator[Document]:
+    def documents(self, part: int, scan: FileScan) -> Iterator[Document]:
         self.prefetch(part)
-        return read_file(self._downloads[part].result(), reading, shuffle=True)
+        return read_file(self._downloads[part].result(), scan, shuffle=True)
 
     def prefetch(self, part: int) -> None:
         if part < len(self.names) and part not in self._downloads:

@@ -1,6 +1,6 @@
 """Prep from end to end: sources in, a finished data folder out.
 
-The order is: `begin` (a preview, the validation split, the tokenizer), the shards, meta.json last.
+In order: `first_pass` (a preview, the validation split, the tokenizer), the shards, meta.json last.
 """
 
 import math
@@ -13,20 +13,21 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from clanker.data.chat import CHAT_FILE, ChatFormat
+from clanker.data.chat_format import CHAT_FILE, ChatFormat
 from clanker.data.folder import DATA_FORMAT, META_FILE, TOKENIZER_FILE, DataFolder, DataMeta, Split
 from clanker.data.stored_options import StoredOptions
 from clanker.data.tokenizer import Tokenizer
 from clanker.disk import require_space
 from clanker.errors import DamagedError, UsageError
+from clanker.hashes import sha256_of_table
 from clanker.log import log
-from clanker.manifest import FileRecord, sha256_of_table, write_manifest
+from clanker.manifest import FileRecord, write_manifest
 from clanker.prep import specs
-from clanker.prep.beginning import begin
 from clanker.prep.encoder import Encoder, EncodersDifferError, NoChatFormatError
-from clanker.prep.mixing import Mixture
+from clanker.prep.first_pass import first_pass
+from clanker.prep.mixture import Mixture
 from clanker.prep.preview import stored_previews
-from clanker.prep.sharding import Packed, pack
+from clanker.prep.shard_writer import Packed, pack
 from clanker.prep.sources import Source, open_local
 from clanker.prep.summary import show_findings, summarize
 from clanker.prep.vocabulary import adopt_tokenizer, locate_tokenizer
@@ -117,7 +118,7 @@ def _finished(path: Path, job: PrepJob) -> DataFolder | None:
             raise
         log.warning("%s is damaged, and is made again.", path)
         return None
-    if options.by_released_rules and not job.options.by_released_rules:
+    if options.uses_legacy_rules and not job.options.uses_legacy_rules:
         log.info("%s was made by version 0.1's rules, and stays as it is.", path)
     show_findings(folder.meta.summary)
     return folder
@@ -147,7 +148,7 @@ def _given_tokenizer(
     if job.tokenizer is not None or not options.tokenizer:
         return job.tokenizer, job.chat
     path = locate_tokenizer(options.tokenizer)
-    own = None if options.by_released_rules else ChatFormat.beside(path)
+    own = None if options.uses_legacy_rules else ChatFormat.beside(path)
     return adopt_tokenizer(str(path)), job.chat or own
 
 
@@ -166,7 +167,7 @@ def _build(workspace: Workspace, job: PrepJob) -> None:
         val_sources = [validation for _, validation in opened if validation is not None]
         if options.val_source:
             val_sources = [_open(options.val_source, "val", tokenizer, workspace, job.deadline)[0]]
-        encoder = begin(workspace, sources, val_sources, tokenizer, chat)
+        encoder = first_pass(workspace, sources, val_sources, tokenizer, chat)
     else:
         assert tokenizer is not None
         show_findings(workspace.state.findings)

@@ -11,10 +11,10 @@ import numpy as np
 from clanker.data.stored_options import StoredOptions
 from clanker.errors import UsageError
 from clanker.log import counted, log
-from clanker.prep.readers.conversations import Conversation
-from clanker.prep.readers.reading import Reading, excerpt
+from clanker.prep.file_scan import FileScan, excerpt
+from clanker.prep.formats import RECORD_SUFFIXES, suffix_of
+from clanker.prep.records.conversations import Conversation
 from clanker.prep.sources import Document, Source, some_names
-from clanker.prep.suffixes import RECORD_SUFFIXES, suffix_of
 from clanker.tables import Table, from_table
 
 _CHARS = 4_000_000
@@ -47,31 +47,29 @@ def preview(source: Source, role: str, options: StoredOptions) -> tuple[Preview,
     parts = list(range(len(source.names))) if source.spread_sample else [0]
     random.Random(0).shuffle(parts)
     documents: list[Document] = []
-    readings, chars, bytes_read = [], 0, 0.0
+    scans, chars, bytes_read = [], 0, 0.0
     while parts and chars < _CHARS:
         part = parts.pop()
-        readings.append(reading := Reading(source.names[part], options))
+        scans.append(scan := FileScan(source.names[part], options))
         share = 1.0
-        for document in source.documents(part, reading):
+        for document in source.documents(part, scan):
             documents.append(document)
             if (chars := chars + len(document)) >= _CHARS:
-                share = reading.share_read()
+                share = scan.share_read()
                 break
         bytes_read += share * source.sizes_bytes[part]
     with_fields = [part for part in parts if suffix_of(source.names[part]) in RECORD_SUFFIXES]
     for part in with_fields[:_FILES_FOR_FIELDS]:
-        readings.append(reading := Reading(source.names[part], options))
-        next(source.documents(part, reading), None)
+        scans.append(scan := FileScan(source.names[part], options))
+        next(source.documents(part, scan), None)
     if not documents and source.spread_sample:
-        raise UsageError(
-            f"{source.spec} holds too little text: it has no document.{_why(readings)}"
-        )
-    is_estimate = chars >= _CHARS or len(readings) < len(source.names)
+        raise UsageError(f"{source.spec} holds too little text: it has no document.{_why(scans)}")
+    is_estimate = chars >= _CHARS or len(scans) < len(source.names)
     scale = sum(source.sizes_bytes) / max(bytes_read, 1) if is_estimate else 1
     length = statistics.median_high(list(map(len, documents)) or [0])
     typical = next((document for document in documents if len(document) == length), "")
     is_ids = isinstance(typical, np.ndarray)
-    choices = (", ".join([each.choice, *each.remarks]) for each in readings if each.choice)
+    choices = (", ".join([each.choice, *each.remarks]) for each in scans if each.choice)
     found = Preview(
         source=source.spec,
         role=role,
@@ -87,7 +85,7 @@ def preview(source: Source, role: str, options: StoredOptions) -> tuple[Preview,
         left_out=tuple(
             f"{why}: {some_names(files)}" for why, files in source.left_out.items() if files
         ),
-        notices=tuple(notice for each in readings for notice in each.notices)[:_MOST_NOTICES],
+        notices=tuple(notice for each in scans for notice in each.notices)[:_MOST_NOTICES],
     )
     return found, documents
 
@@ -121,6 +119,6 @@ def describe_skipped(skipped: Mapping[str, int]) -> str:
     return "Skipped: " + ", ".join(f"{what} ({count:,})" for what, count in skipped.items()) + "."
 
 
-def _why(readings: list[Reading]) -> str:
-    skipped = sum((each.skipped for each in readings), Counter[str]())
+def _why(scans: list[FileScan]) -> str:
+    skipped = sum((each.skipped for each in scans), Counter[str]())
     return f" {describe_skipped(skipped)}" if skipped else ""

@@ -11,12 +11,11 @@ from clanker.data.stored_options import StoredOptions
 from clanker.data.tokenizer import Tokenizer
 from clanker.errors import UsageError
 from clanker.prep.dataset_folder import find_splits
-from clanker.prep.readers.conversations import Conversation
-from clanker.prep.readers.formats import read_file
-from clanker.prep.readers.reading import Reading
-from clanker.prep.readers.token_files import read_token_files
+from clanker.prep.file_scan import FileScan
+from clanker.prep.formats import ARCHIVES, TOKEN_FILE_SUFFIX, read_file, suffix_of
+from clanker.prep.formats.token_files import read_token_files
+from clanker.prep.records.conversations import Conversation
 from clanker.prep.specs import Listing, is_local, list_files
-from clanker.prep.suffixes import ARCHIVES, TOKEN_FILE_SUFFIX, suffix_of
 
 Document = str | Conversation | np.ndarray  # the last: ids from another trainer's token file
 
@@ -33,8 +32,8 @@ class Source:
         self.split: str | None = None  # its name, where the source has splits
         self.left_out: dict[str, Sequence[Path]] = {}  # files, by the reason
 
-    def documents(self, part: int, reading: Reading) -> Iterator[Document]:
-        return read_file(Path(self.names[part]), reading)
+    def documents(self, part: int, scan: FileScan) -> Iterator[Document]:
+        return read_file(Path(self.names[part]), scan)
 
     def prefetch(self, part: int) -> None:
         """Start to fetch a part that will be read soon."""
@@ -53,8 +52,8 @@ class TokenFiles(Source):
         super().__init__(spec, [spec], [sum(path.stat().st_size for path in paths)])
         self._paths, self._tokenizer = paths, tokenizer
 
-    def documents(self, part: int, reading: Reading) -> Iterator[Document]:
-        return read_token_files(self._paths, self._tokenizer, reading)
+    def documents(self, part: int, scan: FileScan) -> Iterator[Document]:
+        return read_token_files(self._paths, self._tokenizer, scan)
 
 
 def open_local(
@@ -64,7 +63,7 @@ def open_local(
     listing = list_files(spec, options.suffix)
     if any(path.suffix == TOKEN_FILE_SUFFIX for path in listing.files):
         source, validation = _open_token_files(spec, listing.files, tokenizer)
-    elif options.by_released_rules or not is_local(spec) or Path(spec).is_file():
+    elif options.uses_legacy_rules or not is_local(spec) or Path(spec).is_file():
         source, validation = _of_files(spec, listing.files), None
     else:
         source, validation = _open_dataset(spec, split, listing)

@@ -13,14 +13,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from clanker.data.chat import ChatFormat
+from clanker.data.chat_format import ChatFormat
 from clanker.data.folder import META_FILE, TOKENIZER_FILE
 from clanker.data.options import BUILTIN_SOURCE, PrepOptions
 from clanker.data.stored_options import CURRENT_RULES, StoredOptions
 from clanker.errors import UsageError
+from clanker.hashes import sha256_of_content, sha256_of_file, sha256_of_table
 from clanker.hub import REPO_ID
-from clanker.manifest import sha256_of_content, sha256_of_file, sha256_of_table
-from clanker.prep.suffixes import KNOWN_SUFFIXES, suffix_of
+from clanker.prep.formats import KNOWN_SUFFIXES, suffix_of
 from clanker.tables import to_table
 
 Options = TypeVar("Options", PrepOptions, StoredOptions)
@@ -207,7 +207,7 @@ def local_pins(options: StoredOptions) -> dict[str, str]:
     pins = {spec: list_files(spec, options.suffix).digest() for spec in local}
     if options.tokenizer and (path := tokenizer_path(options.tokenizer)) and path.is_file():
         pins[options.tokenizer] = sha256_of_file(path)
-        if not options.by_released_rules and (chat := ChatFormat.beside(path)):
+        if not options.uses_legacy_rules and (chat := ChatFormat.beside(path)):
             pins[_CHAT_PIN] = sha256_of_content(chat.to_bytes())
     return pins
 
@@ -223,6 +223,6 @@ def data_key(options: StoredOptions, pins: dict[str, str]) -> str:
         "val_source": identity(options.val_source),
         "tokenizer": identity(options.tokenizer),
     }
-    if _CHAT_PIN in pins and not options.by_released_rules:
+    if _CHAT_PIN in pins and not options.uses_legacy_rules:
         table[_CHAT_PIN] = pins[_CHAT_PIN]
     return sha256_of_table(table)[:16]

@@ -9,7 +9,7 @@ from clanker.data.shards import Shard
 from clanker.data.tokenizer import Tokenizer
 from clanker.log import counted, log
 from clanker.prep.preview import describe_skipped, show, stored_previews
-from clanker.prep.sharding import Packed
+from clanker.prep.shard_writer import Packed
 from clanker.tables import Table
 
 _LONGEST_EXPONENT = 20

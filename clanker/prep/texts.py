@@ -6,25 +6,25 @@ from pathlib import Path
 from clanker.data.options import PrepOptions
 from clanker.errors import UsageError
 from clanker.log import log
-from clanker.prep.readers.conversations import Conversation
-from clanker.prep.readers.formats import read_file
-from clanker.prep.readers.reading import Reading
+from clanker.prep.file_scan import FileScan
+from clanker.prep.formats import read_file
+from clanker.prep.records.conversations import Conversation
 
 
 def read_prompt_file(name: str, text_fields: Sequence[str] | None = None) -> list[str]:
     """A prompt a record, from `text_fields`, else from `prompt`, else as prep would choose."""
     options = PrepOptions(text_field=tuple(text_fields or ())).stored()
-    reading = Reading(name, options, for_prompts=True)
-    prompts = [str(text).removesuffix("\n") for text in read_file(Path(name).expanduser(), reading)]
+    scan = FileScan(name, options, for_prompts=True)
+    prompts = [str(text).removesuffix("\n") for text in read_file(Path(name).expanduser(), scan)]
     if not prompts:
         raise UsageError(f"{name} holds no prompt.")
-    log.info("Prompts from %s: %s.", name, reading.choice)
+    log.info("Prompts from %s: %s.", name, scan.choice)
     return prompts
 
 
 def read_documents(spec: str, text_fields: Sequence[str] | None = None) -> list[str | Conversation]:
     """The documents of a file, folder or glob. Of a dataset's folder, its validation split."""
-    from clanker.prep.mixing import Mixture  # numpy, which a laptop need not have
+    from clanker.prep.mixture import Mixture  # numpy, which a laptop need not have
     from clanker.prep.preview import preview, show
     from clanker.prep.sources import open_local
 

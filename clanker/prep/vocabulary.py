@@ -10,7 +10,7 @@ import numpy as np
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
-from clanker.data.chat import CHAT_SOURCE_FILES, CHATML_MARKERS
+from clanker.data.chat_format import CHAT_SOURCE_FILES, CHATML_MARKERS
 from clanker.data.folder import TOKENIZER_FILE
 from clanker.data.tokenizer import (
     EOT_SPELLINGS,

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from clanker.data.chat import CHAT_FILE, ChatFormat
+from clanker.data.chat_format import CHAT_FILE, ChatFormat
 from clanker.data.folder import DATA_FORMAT, META_FILE, TOKENIZER_FILE, ShardRecord, Split
 from clanker.data.rows import Rows
 from clanker.data.shards import write_shard
@@ -22,7 +22,7 @@ from clanker.log import counted, log
 from clanker.manifest import FileRecord, read_manifest, record_file, verify_files, write_manifest
 from clanker.options import flag_name
 from clanker.prep.holdout import Holdout
-from clanker.prep.mixing import Place
+from clanker.prep.mixture import Place
 from clanker.prep.specs import STATE_FILE, data_key, is_hub
 from clanker.tables import Table, to_table
 
@@ -129,7 +129,7 @@ class Workspace:
                 f"{error} Delete it and its shards, or use another folder."
             ) from None
         has_shards = found.train_tokens or (self.path / META_FILE).exists()
-        if found.options.by_released_rules and has_shards:  # a run may depend on its tokens
+        if found.options.uses_legacy_rules and has_shards:  # a run may depend on its tokens
             options = dataclasses.replace(options, rules=None)
             self.state = PrepState(options, pins)
         # Options that only let through what had stopped prep leave its earlier work as it is.

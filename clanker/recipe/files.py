@@ -4,10 +4,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from clanker.decoding import decode
 from clanker.errors import UsageError
 from clanker.recipe.schema import Recipe
 from clanker.tables import Table, from_table, to_table
+from clanker.text_files import decode
 
 try:
     from tomllib import TOMLDecodeError, loads

@@ -9,7 +9,7 @@ from pathlib import Path
 from clanker.errors import DamagedError, UsageError
 from clanker.log import format_bytes, log
 from clanker.manifest import FileRecord, verify_files, write_file
-from clanker.meter import meter
+from clanker.progress import progress_bar
 from clanker.storage.checkpoint import (
     MANIFEST_FILE,
     RECIPE_FILE,
@@ -29,7 +29,7 @@ def receive_files(files: Mapping[str, FileRecord], folder: Path, download: Downl
     """Files that an earlier attempt left whole are kept. A bad one is fetched a second time."""
     folder.mkdir(parents=True, exist_ok=True)
     done, total = 0, sum(file.size_bytes for file in files.values())
-    with meter("Downloading", "bytes") as advance:
+    with progress_bar("Downloading", "bytes") as advance:
         for name, file in files.items():
             if Path(name).name != name:
                 raise DamagedError(f"A manifest lists {name!r}, which is outside its folder.")

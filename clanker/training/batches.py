@@ -12,12 +12,12 @@ from clanker.data.long_documents import LongDocuments
 from clanker.data.row_order import read_row
 from clanker.data.rows import Rows
 from clanker.data.shards import TokenStream
+from clanker.hashes import derive_seed
 from clanker.model import (
     Batch,
     stretch_positions,
 )
 from clanker.recipe.schema import Recipe, Stage
-from clanker.seeds import derive_seed
 from clanker.weights.objectives import objective_of
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from clanker.data.chat import CHAT_FILE
+from clanker.data.chat_format import CHAT_FILE
 from clanker.data.folder import TOKENIZER_FILE
 from clanker.disk import is_disk_full
 from clanker.errors import ClankerError

@@ -11,10 +11,9 @@ import threading
 from collections.abc import Callable
 from typing import NoReturn
 
-from clanker.clock import AwakeClock
 from clanker.errors import ClankerError, OutOfTimeError
 from clanker.log import format_duration, log
-from clanker.processes import POLL_SECONDS, Overrun
+from clanker.processes import POLL_SECONDS, AwakeClock, Overrun
 from clanker.storage.run import RunFolder
 from clanker.training.timebox import TimeBox
 

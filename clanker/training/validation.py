@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from clanker.data.chat_encoder import stop_ids_of
 from clanker.data.folder import DataFolder
 from clanker.data.tokenizer import Tokenizer
 from clanker.errors import summary_of
@@ -75,8 +76,7 @@ class Validator:
         try:
             runner = Runner(self._network, self._kernels)
             generator = Generator(runner, objective, tokenizer, context)
-            chat = self._data.meta.chat
-            stop_ids = chat.stop_ids(tokenizer) if chat else frozenset([tokenizer.eot_id])
+            stop_ids = stop_ids_of(self._data.meta.chat, tokenizer)
             requests = [Request((ids, _SAMPLE_TOKENS), stop_ids) for ids in prompts]
             samples = generator.run(
                 requests, SamplingOptions("ancestral", steps=_SAMPLE_TOKENS // 2)

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from clanker.data.chat import CHAT_SOURCE_FILES
+from clanker.data.chat_format import CHAT_SOURCE_FILES
 from clanker.data.folder import TOKENIZER_FILE
 from clanker.errors import DamagedError, UsageError
+from clanker.hashes import sha256_of_file, sha256_of_table
 from clanker.hub import download_model
 from clanker.log import log
-from clanker.manifest import sha256_of_file, sha256_of_table
 from clanker.recipe.files import read_recipe
 from clanker.recipe.schema import Recipe, Shape, Stage
 from clanker.storage.checkpoint import MANIFEST_FILE, RECIPE_FILE, WEIGHTS_PREFIX, Checkpoint

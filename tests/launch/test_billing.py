@@ -169,7 +169,7 @@ def test_a_chain_outlasts_a_prep_of_many_sessions(flags, run, tmp_path):
     """Each session's box ends with the first shard that it writes."""
     (tmp_path / "sitecustomize.py").write_text(
         "import sys\nif 'launch' in sys.orig_argv:\n"
-        "    import clanker.prep.sharding as sharding\n"
+        "    import clanker.prep.shard_writer as sharding\n"
         "    sharding.BATCH_CHARS, sharding.SHARD_TOKENS, pack = 10_000, 1, sharding.pack\n"
         "    sharding.pack = lambda *arguments: pack(*arguments[:-1], 0.0)\n"
     )

@@ -15,9 +15,8 @@ import pytest
 from clanker.data.options import PrepOptions
 from clanker.errors import UsageError
 from clanker.prep.dataset_folder import find_splits
-from clanker.prep.readers import json_records, text
-from clanker.prep.readers.formats import read_file
-from clanker.prep.readers.reading import Reading
+from clanker.prep.file_scan import FileScan
+from clanker.prep.formats import json_records, read_file, text
 from clanker.prep.texts import read_prompt_file
 from tests.prep.test_readers import SAVINGS
 
@@ -31,7 +30,7 @@ TALKS = [f"user: {asked}\nassistant: {told}" for asked, told in PAIRS]
 def read(tmp_path):
     def write_and_read(name, content, **options):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        write_and_read.reading = Reading(name, PrepOptions(**options).stored())
+        write_and_read.reading = FileScan(name, PrepOptions(**options).stored())
         return list(map(str, read_file(tmp_path / name, write_and_read.reading)))
 
     return write_and_read

@@ -24,7 +24,7 @@ configs:
 ---
 """
 SMALL = (
-    "import clanker.prep.sharding as p, clanker.prep.beginning as q\n"
+    "import clanker.prep.shard_writer as p, clanker.prep.first_pass as q\n"
     "p.BATCH_CHARS = 2000; p.SHARD_TOKENS = 8000; q._SAMPLE_CHARS = (20_000, 20_000)\n"
 )
 

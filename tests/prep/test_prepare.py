@@ -14,7 +14,9 @@ from clanker.prep.vocabulary import adopt_tokenizer
 from tests.support.commands import KILL, before_call, clanker
 from tests.support.runs import documents, flip_a_byte, write_jsonl
 
-SMALL_SHARDS = "import clanker.prep.sharding as p; p.BATCH_CHARS = 2000; p.SHARD_TOKENS = 4000\n"
+SMALL_SHARDS = (
+    "import clanker.prep.shard_writer as p; p.BATCH_CHARS = 2000; p.SHARD_TOKENS = 4000\n"
+)
 ADD_SHARD = "clanker.prep.workspace:Workspace.add_shard"
 
 

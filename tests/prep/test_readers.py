@@ -14,9 +14,8 @@ from fsspec.compression import zstd
 
 from clanker.data.stored_options import CURRENT_RULES, StoredOptions
 from clanker.errors import UsageError
-from clanker.prep.readers import json_records, text
-from clanker.prep.readers.formats import read_file
-from clanker.prep.readers.reading import MAX_RECORD_CHARS, Reading
+from clanker.prep.file_scan import MAX_RECORD_CHARS, FileScan
+from clanker.prep.formats import json_records, read_file, text
 
 TEXTS = ["One, two; three.", "NA", 'She said "Բարեւ"\nand left.', "你好\t😀", "null", " café "]
 PACKERS = {
@@ -91,7 +90,7 @@ SAVINGS = {
 def read(tmp_path):
     def write_and_read(name, content, **options):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        write_and_read.reading = Reading(name, StoredOptions(**{"rules": CURRENT_RULES} | options))
+        write_and_read.reading = FileScan(name, StoredOptions(**{"rules": CURRENT_RULES} | options))
         return list(read_file(tmp_path / name, write_and_read.reading))
 
     return write_and_read

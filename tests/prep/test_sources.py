@@ -9,7 +9,7 @@ import pytest
 import tokenizers
 
 from clanker import ClankerError, prepare
-from clanker.data.chat import CHAT_FILE, CHATML, ChatFormat
+from clanker.data.chat_format import CHAT_FILE, CHATML, ChatFormat
 from clanker.data.folder import DataFolder
 from clanker.data.text_loss import loss_warning, own_byte_lengths
 from clanker.data.tokenizer import Tokenizer
@@ -186,7 +186,7 @@ def test_only_very_long_words_are_cut_for_training(letters):
 def test_sigterm_is_heard_while_the_tokenizer_trains(tmp_path):
     """The word is left whole here, on which training would take hours."""
     (tmp_path / "a.txt").write_text("".join(random.Random(0).choices("acgt", k=3_000_000)))
-    whole = "import clanker.prep.beginning as b; b.cut_long_words = lambda text: [text]\n"
+    whole = "import clanker.prep.first_pass as b; b.cut_long_words = lambda text: [text]\n"
     stop = "import threading; threading.Timer(1, os.kill, (os.getpid(), signal.SIGTERM)).start()"
     hook = whole + before_call("clanker.prep.vocabulary:_train_bpe", stop)
     command = Command("prep", "--out-dir", "data", "--source", "a.txt", cwd=tmp_path, hook=hook)

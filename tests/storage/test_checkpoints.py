@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from clanker.manifest import sha256_of_table
+from clanker.hashes import sha256_of_table
 from clanker.storage.run import RunFolder
 from tests.formats import releases
 from tests.support.commands import OWN_CLOCK, ROOT, STEP, WRITE, Command, before_call, clanker

@@ -16,11 +16,11 @@ from clanker.data.rows import Rows
 from clanker.data.shards import token_dtype
 from clanker.data.tokenizer import Tokenizer
 from clanker.errors import OutOfTimeError
-from clanker.meter import meter
 from clanker.prep.encoder import Encoded, Encoder
-from clanker.prep.mixing import Mixture, Place
+from clanker.prep.mixture import Mixture, Place
 from clanker.prep.sources import Document
 from clanker.prep.workspace import Workspace
+from clanker.progress import progress_bar
 
 BATCH_CHARS = 1 << 20
 SHARD_TOKENS = 1 << 24
@@ -61,7 +61,7 @@ def pack(
     limit, dtype = workspace.state.options.max_tokens, token_dtype(tokenizer.vocab_size)
     total = workspace.state.train_tokens
     skipped, held = Counter(workspace.state.skipped), []
-    with meter("Tokenizing", "tokens", total) as advance:
+    with progress_bar("Tokenizing", "tokens", total) as advance:
         for encoded, mark in _encoded(mixture, workspace, encoder, workers):
             rows = replace(encoded.rows, tokens=encoded.rows.tokens.astype(dtype))
             reached_limit = total + len(rows.tokens) >= limit

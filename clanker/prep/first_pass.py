@@ -1,4 +1,4 @@
-"""What prep settles before the first training shard, none of which depends on --scale.
+"""Prep's first pass, over a sample: all that precedes the training shards and ignores --scale.
 
 In order: a preview of each source, the validation split, the tokenizer and its chat format.
 """
@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from clanker.data.chat import CHAT_FILE, CHATML, CHATML_MARKERS, ChatFormat
+from clanker.data.chat_format import CHAT_FILE, CHATML, CHATML_MARKERS, ChatFormat
 from clanker.data.folder import TOKENIZER_FILE
 from clanker.data.rows import Rows
 from clanker.data.stored_options import StoredOptions
@@ -20,10 +20,10 @@ from clanker.log import log
 from clanker.manifest import write_file
 from clanker.prep.encoder import Encoder
 from clanker.prep.holdout import Holdout, hold_out
-from clanker.prep.mixing import Mixture, sample
+from clanker.prep.mixture import Mixture, sample
 from clanker.prep.preview import preview, show
-from clanker.prep.readers.conversations import Conversation
-from clanker.prep.sharding import REFUSED
+from clanker.prep.records.conversations import Conversation
+from clanker.prep.shard_writer import REFUSED
 from clanker.prep.sources import Document, Source
 from clanker.prep.vocabulary import cut_long_words, train_tokenizer, with_chat_markers
 from clanker.prep.workspace import Workspace
@@ -34,7 +34,7 @@ _SAMPLE_CHARS = (4_000_000, 100_000_000)
 _MOST_VALIDATION_CHARS = 50_000_000
 
 
-def begin(
+def first_pass(
     workspace: Workspace,
     sources: list[Source],
     val_sources: list[Source],
@@ -45,7 +45,7 @@ def begin(
     options, (least, most) = workspace.state.options, _SAMPLE_CHARS
     previews, seen = [], []
     # A preview may reach a malformed record that version 0.1 never read.
-    for source in [] if options.by_released_rules else sources + val_sources:
+    for source in [] if options.uses_legacy_rules else sources + val_sources:
         found, documents = preview(source, "train" if source in sources else "val", options)
         show(found)
         previews.append(found)
@@ -61,7 +61,7 @@ def begin(
         assert options.vocab_size and options.tokenizer_kind
         log.info("Training a %s-entry tokenizer.", f"{options.vocab_size:,}")
         texts = _texts(part for document in drawn for part in holdout.training_parts(document))
-        if not options.by_released_rules:
+        if not options.uses_legacy_rules:
             texts = [part for text in texts for part in cut_long_words(text)]
         kind = options.tokenizer_kind
         tokenizer = train_tokenizer(texts, options.vocab_size, kind, for_chat=for_chat)
@@ -91,7 +91,7 @@ def _validation_split(
     if sources:
         holdout = Holdout.of(documents)
     else:
-        documents, holdout = hold_out(drawn, from_end=options.by_released_rules)
+        documents, holdout = hold_out(drawn, from_end=options.uses_legacy_rules)
     if not documents:
         where = options.val_source or ", ".join(options.source or ())
         raise UsageError(f"{where} holds too little text to train and validate on.")

@@ -1,4 +1,4 @@
-"""Showing text on a terminal while it fills in."""
+"""A live display, on a terminal, of text that is being generated."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 @contextmanager
-def filling_in(
+def live_text(
     shown: bool, *, new_only: bool
 ) -> Iterator[Callable[[Sequence["Generation"]], None] | None]:
     """Yields what a generator calls after each pass. The display is erased at the end."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from clanker.data.stored_options import StoredOptions
-from clanker.prep.readers.reading import Reading
+from clanker.prep.file_scan import FileScan
 from clanker.prep.sources import Document, Source
 
 _SHARE_TO_JUDGE_BY = 0.02  # of a part, before its length in characters is extrapolated
@@ -28,13 +28,13 @@ class _Cursor:
         self.part, self._taken, self.chars = place.part, place.documents, place.chars
         self._skipped = Counter(place.skipped)
         self._part_chars = 0
-        self._reading = Reading("", options)
+        self._scan = FileScan("", options)
         self.documents = self._read()
 
     def _read(self) -> Iterator[Document]:
         while self.part < len(self.source.names):
-            self._reading = Reading(self.source.names[self.part], self._options)
-            documents = self.source.documents(self.part, self._reading)
+            self._scan = FileScan(self.source.names[self.part], self._options)
+            documents = self.source.documents(self.part, self._scan)
             self._part_chars = sum(map(len, itertools.islice(documents, self._taken)))
             for document in documents:
                 self._taken += 1
@@ -42,23 +42,23 @@ class _Cursor:
                 self.chars += len(document)
                 yield document
             self.source.release(self.part)
-            self._skipped += self._reading.skipped
-            self._reading = Reading("", self._options)
+            self._skipped += self._scan.skipped
+            self._scan = FileScan("", self._options)
             self.part, self._taken = self.part + 1, 0
 
     def place(self) -> Place:
         return Place(self.part, self._taken, self.chars, dict(self._skipped))
 
     def skipped(self) -> Counter[str]:
-        return self._skipped + self._reading.skipped
+        return self._skipped + self._scan.skipped
 
     def bytes_read(self) -> float:
         sizes = self.source.sizes_bytes
         current = sum(sizes[self.part : self.part + 1])
-        return sum(sizes[: self.part]) + current * self._reading.share_read()
+        return sum(sizes[: self.part]) + current * self._scan.share_read()
 
     def look_ahead(self, wanted_chars: float) -> None:
-        share = self._reading.share_read()
+        share = self._scan.share_read()
         if share > _SHARE_TO_JUDGE_BY and wanted_chars > self._part_chars * (1 / share - 1):
             self.source.prefetch(self.part + 1)
 
@@ -116,7 +116,7 @@ def sample(sources: Sequence[Source], options: StoredOptions, chars: int) -> lis
                 credit += allowed * size_bytes / total_bytes
             if credit <= 0:
                 continue
-            for document in source.documents(part, Reading(source.names[part], options)):
+            for document in source.documents(part, FileScan(source.names[part], options)):
                 documents.append(document)
                 credit -= len(document)
                 if credit <= 0:

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from clanker.prep.readers.conversations import (
+from clanker.prep.file_scan import FileScan, flattened, normal_name
+from clanker.prep.records.conversations import (
     Conversation,
     as_turns,
     conversation,
     exchange_turns,
 )
-from clanker.prep.readers.reading import Reading, flattened, normal_name
 
 JOINER = "\n\n"  # between the paragraphs of a list, and between several fields
 MISSING = object()
@@ -52,22 +52,22 @@ class Layout:
         exchange = self.exchange.fields if self.exchange else ()
         return (*self.text, *self.messages, *exchange, *filter(None, [self.system]))
 
-    def documents(self, record: Any, place: str, reading: Reading) -> Iterator[str | Conversation]:
+    def documents(self, record: Any, place: str, scan: FileScan) -> Iterator[str | Conversation]:
         if not isinstance(record, dict):
-            return _value_documents(record, place, reading)
+            return _value_documents(record, place, scan)
         is_plain = (
             not self.exchange and len(self.text) == 1 and record.keys().isdisjoint(self.messages)
         )
         if is_plain and isinstance(value := record.get(self.text[0]), str):  # the usual case
-            return reading.document(value, place)
+            return scan.document(value, place)
         if turns := self._turns(record):
-            return conversation(self._system_turn(record, turns) + turns, place, reading)
+            return conversation(self._system_turn(record, turns) + turns, place, scan)
         values = [look_up(record, name) for name in self.text]
         if MISSING in values:
-            return self._without_text(record, self.text[values.index(MISSING)], place, reading)
+            return self._without_text(record, self.text[values.index(MISSING)], place, scan)
         if len(values) == 1:
-            return _value_documents(values[0], place, reading)
-        return _value_documents(list(map(_as_part, values)), place, reading)
+            return _value_documents(values[0], place, scan)
+        return _value_documents(list(map(_as_part, values)), place, scan)
 
     def _turns(self, record: dict[str, Any]) -> list[Any] | None:
         for name in self.messages:
@@ -86,22 +86,22 @@ class Layout:
         return [{"role": "system", "content": system}] if is_given else []
 
     def _without_text(
-        self, record: dict[str, Any], name: str, place: str, reading: Reading
+        self, record: dict[str, Any], name: str, place: str, scan: FileScan
     ) -> Iterator[str]:
         held = [field for field in self.fields if field in record and field not in self.text]
         if not held:
-            reading.bad(place, f"the record has no field {name!r}")
+            scan.bad(place, f"the record has no field {name!r}")
         elif any(record[field] for field in held):
-            reading.bad(place, f"{', '.join(map(repr, held))} is not a whole conversation")
+            scan.bad(place, f"{', '.join(map(repr, held))} is not a whole conversation")
         else:
-            reading.skipped["empty records"] += 1
+            scan.skipped["empty records"] += 1
         return iter(())
 
 
-def _value_documents(value: object, place: str, reading: Reading) -> Iterator[str | Conversation]:
-    if isinstance(value, list) and not reading.for_prompts and (turns := as_turns(value)):
-        return conversation(turns, place, reading)
-    return reading.document(_joined(value), place)
+def _value_documents(value: object, place: str, scan: FileScan) -> Iterator[str | Conversation]:
+    if isinstance(value, list) and not scan.for_prompts and (turns := as_turns(value)):
+        return conversation(turns, place, scan)
+    return scan.document(_joined(value), place)
 
 
 def _joined(value: object) -> object:

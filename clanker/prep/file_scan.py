@@ -1,4 +1,4 @@
-"""What every reader shares: the limits, and the account of what was chosen and skipped."""
+"""What all formats share: the limits on a record, and the tally of what was chosen and skipped."""
 
 import re
 from collections import Counter
@@ -38,7 +38,7 @@ def excerpt(text: str, chars: int = 100) -> str:
 
 
 @dataclass
-class Reading:
+class FileScan:
     """One pass over one file."""
 
     name: str

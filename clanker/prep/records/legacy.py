@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from clanker.errors import UsageError
-from clanker.prep.readers.layout import MISSING, look_up
-from clanker.prep.readers.reading import Reading, Records, flattened, normal_name
+from clanker.prep.file_scan import FileScan, Records, flattened, normal_name
+from clanker.prep.records.layout import MISSING, look_up
 
 _NAMES = ("text", "content", "contents", "body", "document", "raw_content", "article", "code")
 _RECORDS_TO_FIND_FIELD = 10
@@ -22,17 +22,17 @@ class OneField:
 
     fields: tuple[str]
 
-    def documents(self, record: Any, place: str, reading: Reading) -> Iterator[str]:
+    def documents(self, record: Any, place: str, scan: FileScan) -> Iterator[str]:
         value = look_up(record, self.fields[0]) if isinstance(record, dict) else record
         if value is MISSING:
-            reading.bad(place, f"the record has no field {self.fields[0]!r}")
+            scan.bad(place, f"the record has no field {self.fields[0]!r}")
         else:
-            yield from reading.document(value, place)
+            yield from scan.document(value, place)
 
 
-def named_field(names: Sequence[str], reading: Reading) -> str | None:
+def named_field(names: Sequence[str], scan: FileScan) -> str | None:
     """The one of `names` that was asked for, or that has a usual name."""
-    asked = reading.options.text_fields
+    asked = scan.options.text_fields
     wanted = asked[0] if asked else _NAMES[0]
     if wanted in names:
         return wanted
@@ -42,30 +42,30 @@ def named_field(names: Sequence[str], reading: Reading) -> str | None:
     return matches[0] if len(matches) == 1 else None
 
 
-def choose_field(names: Sequence[str], string_names: Sequence[str], reading: Reading) -> OneField:
-    found = named_field(names, reading)
-    if found is None and len(string_names) == 1 and not reading.options.text_fields:
+def choose_field(names: Sequence[str], string_names: Sequence[str], scan: FileScan) -> OneField:
+    found = named_field(names, scan)
+    if found is None and len(string_names) == 1 and not scan.options.text_fields:
         found = string_names[0]
     if found is None:
-        raise no_field(reading)
-    reading.choice = f"text in {found!r}"
+        raise no_field(scan)
+    scan.choice = f"text in {found!r}"
     return OneField((found,))
 
 
-def no_field(reading: Reading) -> UsageError:
-    return UsageError(f"{reading.name} lacks the text field that this data was made from.")
+def no_field(scan: FileScan) -> UsageError:
+    return UsageError(f"{scan.name} lacks the text field that this data was made from.")
 
 
-def read_json_records(records: Records, reading: Reading) -> Iterator[str]:
+def read_json_records(records: Records, scan: FileScan) -> Iterator[str]:
     seen, holds_text = [], dict[str, bool]()
     for record, place in itertools.islice(records, _RECORDS_TO_FIND_FIELD):
         seen.append((record, place))
         for name, item in (flattened(record) if isinstance(record, dict) else {}).items():
             holds_text[name] = holds_text.get(name, False) or isinstance(item, str)
-        if named_field(list(holds_text), reading) is not None:
+        if named_field(list(holds_text), scan) is not None:
             break
-    layout = OneField(((reading.options.text_fields or _NAMES)[0],))
+    layout = OneField(((scan.options.text_fields or _NAMES)[0],))
     if holds_text:
-        layout = choose_field(list(holds_text), [n for n in holds_text if holds_text[n]], reading)
+        layout = choose_field(list(holds_text), [n for n in holds_text if holds_text[n]], scan)
     for record, place in itertools.chain(seen, records):
-        yield from layout.documents(record, place, reading)
+        yield from layout.documents(record, place, scan)

@@ -1,4 +1,4 @@
-"""Turning a function of option groups into a click command."""
+"""A subcommand: a function of option groups, as a click command with grouped help."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence

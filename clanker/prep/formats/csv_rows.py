@@ -7,19 +7,18 @@ from collections.abc import Iterator
 from typing import IO
 
 from clanker.log import counted
-from clanker.prep.readers import released
-from clanker.prep.readers.choosing import read_records
-from clanker.prep.readers.conversations import Conversation
-from clanker.prep.readers.csv_header import (
+from clanker.prep.file_scan import MAX_RECORD_CHARS, FileScan, Records
+from clanker.prep.formats.csv_header import (
     HEAD_LINES,
     NO_DELIMITER,
     Header,
     find_header,
-    find_released_header,
+    find_legacy_header,
 )
-from clanker.prep.readers.reading import MAX_RECORD_CHARS, Reading, Records
-from clanker.prep.readers.text import bounded_lines
-from clanker.prep.suffixes import suffix_of
+from clanker.prep.formats.text import bounded_lines
+from clanker.prep.records import legacy
+from clanker.prep.records.conversations import Conversation
+from clanker.prep.records.field_choice import read_records
 
 _LINES_TO_JUDGE_QUOTES = 1000
 _WELL_QUOTED = re.compile(r'[^"]*|"[^"]*(""[^"]*)*"')
@@ -27,30 +26,30 @@ _WELL_QUOTED = re.compile(r'[^"]*|"[^"]*(""[^"]*)*"')
 Rows = Iterator[tuple[list[str], str]]  # each with its place in the file
 
 
-def read_delimited(file: IO[str], reading: Reading) -> Iterator[str | Conversation]:
+def read_csv(file: IO[str], suffix: str, scan: FileScan) -> Iterator[str | Conversation]:
     csv.field_size_limit(MAX_RECORD_CHARS)
-    lines = bounded_lines(file, reading)
+    lines = bounded_lines(file, scan)
     head = list(itertools.islice(lines, HEAD_LINES))
     if not any(line.strip(' \t\n,;|"') for line in head):
-        reading.skipped["empty records"] += 1
+        scan.skipped["empty records"] += 1
         return
-    is_released = reading.options.by_released_rules
-    header = find_released_header(head, reading) if is_released else find_header(head, reading)
+    is_legacy = scan.options.uses_legacy_rules
+    header = find_legacy_header(head, scan) if is_legacy else find_header(head, scan)
     lines = itertools.chain(head[header.lines :], lines)
-    one_column_tsv = header.delimiter == NO_DELIMITER and suffix_of(reading.name) == ".tsv"
-    if not is_released and (header.delimiter == "\t" or one_column_tsv):
-        rows = _tsv_rows(lines, header, reading)
+    one_column_tsv = header.delimiter == NO_DELIMITER and suffix == ".tsv"
+    if not is_legacy and (header.delimiter == "\t" or one_column_tsv):
+        rows = _tsv_rows(lines, header, scan)
     else:
-        rows = _rows(lines, header, header.lines, reading)
-    if is_released:
-        layout = released.choose_field(header.cells, [], reading)
+        rows = _rows(lines, header, header.lines, scan)
+    if is_legacy:
+        layout = legacy.choose_field(header.cells, [], scan)
         names = [""] * header.cells.index(layout.fields[0]) + [layout.fields[0]]
-        for record, place in _records(rows, header, names, reading):
-            yield from layout.documents(record, place, reading)
+        for record, place in _records(rows, header, names, scan):
+            yield from layout.documents(record, place, scan)
     else:
-        reading.remarks += [] if header.is_written else ["no header"]
+        scan.remarks += [] if header.is_written else ["no header"]
         names = _column_names(header)
-        yield from read_records(_records(rows, header, names, reading), reading, names)
+        yield from read_records(_records(rows, header, names, scan), scan, names)
 
 
 def _column_names(header: Header) -> list[str]:
@@ -62,7 +61,7 @@ def _column_names(header: Header) -> list[str]:
 
 
 def _rows(
-    lines: Iterator[str], header: Header, lines_before: int, reading: Reading, bare: bool = False
+    lines: Iterator[str], header: Header, lines_before: int, scan: FileScan, bare: bool = False
 ) -> Rows:
     reader = csv.reader(
         lines,
@@ -79,21 +78,21 @@ def _rows(
             return
         except csv.Error as error:
             if "field limit" in str(error):
-                raise reading.too_large(f"line {first}") from None
-            reading.bad(f"line {first}", f"its quotes do not match ({error})")
+                raise scan.too_large(f"line {first}") from None
+            scan.bad(f"line {first}", f"its quotes do not match ({error})")
             swallowed = lines_before + reader.line_num - first
-            reading.skipped["lines within malformed records"] += swallowed
+            scan.skipped["lines within malformed records"] += swallowed
 
 
-def _tsv_rows(lines: Iterator[str], header: Header, reading: Reading) -> Rows:
+def _tsv_rows(lines: Iterator[str], header: Header, scan: FileScan) -> Rows:
     """Some programs quote a TSV's cells, and in others a quote is text. The first quotes tell."""
     done = header.lines
     for line in lines:
         if '"' in line:
             ahead = [line, *itertools.islice(lines, _LINES_TO_JUDGE_QUOTES)]
             bare = _has_bare_quotes(ahead, header)
-            reading.remarks += ["quotes are text"] if bare else []
-            yield from _rows(itertools.chain(ahead, lines), header, done, reading, bare)
+            scan.remarks += ["quotes are text"] if bare else []
+            yield from _rows(itertools.chain(ahead, lines), header, done, scan, bare)
             return
         done += 1
         cells = line.removesuffix("\n").split(header.delimiter)
@@ -116,19 +115,19 @@ def _has_bare_quotes(lines: list[str], header: Header) -> bool:
     return False
 
 
-def _records(rows: Rows, header: Header, names: list[str], reading: Reading) -> Records:
+def _records(rows: Rows, header: Header, names: list[str], scan: FileScan) -> Records:
     """`names` are those of the first columns, and the others are dropped."""
     width = len(header.cells)
     for row, place in rows:
         if not "".join(row).strip(" \t\n\x1a"):
-            reading.skipped["empty records"] += 1
+            scan.skipped["empty records"] += 1
         elif (
             width > 1
             and row[0].endswith(header.cells[0])
             and [cell.lstrip(" \ufeff") for cell in row] == header.cells
         ):
-            reading.skipped["repeated headers"] += 1
+            scan.skipped["repeated headers"] += 1
         elif len(row) > width and "".join(row[width:]).strip():
-            reading.bad(place, f"it has {counted(len(row), 'cell')}, and the first row has {width}")
+            scan.bad(place, f"it has {counted(len(row), 'cell')}, and the first row has {width}")
         else:
             yield dict(zip(names, row, strict=False)), place

@@ -7,7 +7,7 @@ from typing import Any
 
 from clanker.data.messages import Message, checked_messages
 from clanker.errors import UsageError
-from clanker.prep.readers.reading import MAX_RECORD_CHARS, Reading, normal_name
+from clanker.prep.file_scan import MAX_RECORD_CHARS, FileScan, normal_name
 
 MESSAGES_NAMES = ("messages", "conversations", "conversation")
 PROMPT_NAMES = ("instruction", "prompt")
@@ -57,22 +57,22 @@ def exchange_turns(prompt: object, extra: object, answer: object) -> list[Any]:
     return asked + (as_turns(answer) or [{"role": "assistant", "content": answer}])
 
 
-def conversation(turns: list[Any], place: str, reading: Reading) -> Iterator[Conversation]:
+def conversation(turns: list[Any], place: str, scan: FileScan) -> Iterator[Conversation]:
     """Yield the conversation if it has an answer to learn. Otherwise count it, or stop."""
     try:
         messages = checked_messages(list(map(_standard_turn, turns)))
     except UsageError as error:
-        reading.bad(place, str(error))
+        scan.bad(place, str(error))
         return
     for message in messages:
-        message["content"] = reading.whole_characters(message["content"])
-    found = Conversation(tuple(messages), f"{reading.name}, {place}")
+        message["content"] = scan.whole_characters(message["content"])
+    found = Conversation(tuple(messages), f"{scan.name}, {place}")
     if len(found) > MAX_RECORD_CHARS:
-        raise reading.too_large(place)
+        raise scan.too_large(place)
     if any(each["role"] == "assistant" and each["content"].strip() for each in messages):
         yield found
     else:
-        reading.skipped["conversations without an answer"] += 1
+        scan.skipped["conversations without an answer"] += 1
 
 
 def _standard_keys(turn: dict[str, Any]) -> dict[str, Any]:

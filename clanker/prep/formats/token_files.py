@@ -7,8 +7,8 @@ import numpy as np
 
 from clanker.data.tokenizer import Tokenizer
 from clanker.errors import UsageError
-from clanker.prep.readers.not_text import HEAD_BYTES, refuse_if_not_text
-from clanker.prep.readers.reading import Reading
+from clanker.prep.file_scan import FileScan
+from clanker.prep.formats.not_text import HEAD_BYTES, refuse_if_not_text
 
 _HEADER_BYTES = 1024
 _HEADERS = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
@@ -16,12 +16,12 @@ _BLOCK_TOKENS = 1 << 20  # also about the longest document, where a file marks n
 
 
 def read_token_files(
-    paths: Sequence[Path], tokenizer: Tokenizer, reading: Reading
+    paths: Sequence[Path], tokenizer: Tokenizer, scan: FileScan
 ) -> Iterator[np.ndarray]:
     """Documents without their end-of-text, be it before or after them. They may span files."""
-    reading.choice = "token ids"
+    scan.choice = "token ids"
     done, total = 0, sum(path.stat().st_size for path in paths)
-    reading.share_read = lambda: done / max(total, 1)
+    scan.share_read = lambda: done / max(total, 1)
     rest = np.empty(0, np.uint32)
     for path in paths:
         for block in _blocks(path):

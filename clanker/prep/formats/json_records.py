@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from clanker.errors import UsageError
-from clanker.prep.readers import released
-from clanker.prep.readers.choosing import names_the_text, read_records
-from clanker.prep.readers.conversations import Conversation, as_turns
-from clanker.prep.readers.reading import MAX_NESTING, MAX_RECORD_CHARS, Reading, Records, flattened
-from clanker.prep.readers.text import bounded_lines
+from clanker.prep.file_scan import MAX_NESTING, MAX_RECORD_CHARS, FileScan, Records, flattened
+from clanker.prep.formats.text import bounded_lines
+from clanker.prep.records import legacy
+from clanker.prep.records.conversations import Conversation, as_turns
+from clanker.prep.records.field_choice import names_the_text, read_records
 
 _BLOCK_CHARS = 1 << 20
 _MOST_WRAPPER_FIELDS = 1000
@@ -24,54 +24,54 @@ class _OversizedError(Exception):
     """The value at hand is larger than a record may be."""
 
 
-def read_json(file: IO[str], suffix: str, reading: Reading) -> Iterator[str | Conversation]:
+def read_json(file: IO[str], suffix: str, scan: FileScan) -> Iterator[str | Conversation]:
     head = file.read(1 << 20).lstrip()
     file.seek(0)
-    if _has_a_record_a_line(head, suffix, reading):
-        records = _line_records(file, reading)
+    if _has_a_record_a_line(head, suffix, scan):
+        records = _line_records(file, scan)
     else:
-        records = _checked(_Scanner(file, reading).records(), reading)
-    if reading.options.by_released_rules:
-        return released.read_json_records(records, reading)
-    return read_records(records, reading)
+        records = _checked(_JsonStream(file, scan).records(), scan)
+    if scan.options.uses_legacy_rules:
+        return legacy.read_json_records(records, scan)
+    return read_records(records, scan)
 
 
-def _has_a_record_a_line(head: str, suffix: str, reading: Reading) -> bool:
+def _has_a_record_a_line(head: str, suffix: str, scan: FileScan) -> bool:
     """The file's start decides, since suffixes are often wrong about it."""
     lines = [line.strip() for line in head.strip().split("\n", 2)[:2]]
-    if len(lines) == 2 and not reading.options.by_released_rules and as_turns(lines[0]):
+    if len(lines) == 2 and not scan.options.uses_legacy_rules and as_turns(lines[0]):
         return True
     if suffix != ".json":
         return not head.startswith(("[", "{\n"))
     return len(lines) == 2 and lines[0][:1] in ("{", '"') and lines[0][-1] in ("}", '"')
 
 
-def _line_records(file: IO[str], reading: Reading) -> Records:
-    for number, line in enumerate(bounded_lines(file, reading), start=1):
+def _line_records(file: IO[str], scan: FileScan) -> Records:
+    for number, line in enumerate(bounded_lines(file, scan), start=1):
         if not (line := line.strip(" \t\n\ufeff\x1a")):
             continue
         try:
             record = _DECODER.decode(line)
         except json.JSONDecodeError as error:
-            reading.bad(f"line {number}", f"it is not JSON ({error.msg}: column {error.colno})")
+            scan.bad(f"line {number}", f"it is not JSON ({error.msg}: column {error.colno})")
         except RecursionError:
-            raise _too_deep(reading, number) from None
+            raise _too_deep(scan, number) from None
         else:
             may_be_deep = line.count("{") + line.count("[") > MAX_NESTING
             if may_be_deep and _depth_exceeds(record, MAX_NESTING):
-                raise _too_deep(reading, number)
+                raise _too_deep(scan, number)
             yield record, f"line {number}"
 
 
-class _Scanner:
+class _JsonStream:
     """The values of a JSON stream, with a top-level array opened into its elements.
 
     Each value is parsed by `json`. A streaming library such as ijson would refuse what real files
     hold and `json` reads: NaN, and raw tabs within strings.
     """
 
-    def __init__(self, file: IO[str], reading: Reading) -> None:
-        self._file, self._reading = file, reading
+    def __init__(self, file: IO[str], scan: FileScan) -> None:
+        self._file, self._scan = file, scan
         self._text, self._at, self._line = "", 0, 1
 
     def records(self) -> _Values:
@@ -79,7 +79,7 @@ class _Scanner:
             while first := self._peek():
                 yield from self._elements() if first == "[" else self._top_level_value()
         except _OversizedError:
-            raise self._reading.too_large(f"line {self._line}") from None
+            raise self._scan.too_large(f"line {self._line}") from None
 
     def _top_level_value(self) -> _Values:
         try:
@@ -89,7 +89,7 @@ class _Scanner:
                 raise
             yield from self._wrapped_elements()
         else:
-            yield from ((record, line) for record in _unwrap(value, self._reading))
+            yield from ((record, line) for record in _unwrap(value, self._scan))
 
     def _wrapped_elements(self) -> _Values:
         """The records of a {"data": [...]} that is too large to be parsed whole."""
@@ -101,7 +101,7 @@ class _Scanner:
             if self._peek() != ":":
                 raise self._broken("a colon is missing", self._line)
             self._at += 1
-            if self._peek() == "[" and not _is_record({str(name): None}, self._reading):
+            if self._peek() == "[" and not _is_record({str(name): None}, self._scan):
                 yield from self._list_in_wrapper(str(name), lists)
             else:
                 self._value()
@@ -122,7 +122,7 @@ class _Scanner:
             lists.append(name)
             if len(lists) > 1:
                 raise UsageError(
-                    f"{self._reading.name} holds two lists of records, {lists[0]!r} and {name!r}. "
+                    f"{self._scan.name} holds two lists of records, {lists[0]!r} and {name!r}. "
                     "Save each in a file of its own."
                 )
             yield first, line
@@ -150,7 +150,7 @@ class _Scanner:
                         error.msg, line + self._text.count("\n", self._at, error.pos)
                     ) from None
             except RecursionError:
-                raise _too_deep(self._reading, line) from None
+                raise _too_deep(self._scan, line) from None
             else:
                 self._move(end)
                 return value, line
@@ -176,18 +176,18 @@ class _Scanner:
 
     def _broken(self, cause: str, line: int) -> UsageError:
         return UsageError(
-            f"{self._reading.name}, line {line}: it is not JSON ({cause}), and nothing after "
+            f"{self._scan.name}, line {line}: it is not JSON ({cause}), and nothing after "
             "that can be read. Mend the file."
         )
 
 
-def _unwrap(value: Any, reading: Reading) -> list[Any]:
+def _unwrap(value: Any, scan: FileScan) -> list[Any]:
     """The records of {"data": [...]}, or else the value as the only record."""
-    if not reading.options.by_released_rules and _is_columns(value):
+    if not scan.options.uses_legacy_rules and _is_columns(value):
         return [dict(zip(value, row, strict=True)) for row in zip(*value.values(), strict=True)]
-    if isinstance(value, dict) and not _is_record(value, reading):
+    if isinstance(value, dict) and not _is_record(value, scan):
         lists = [item for item in value.values() if isinstance(item, list) and item]
-        if not reading.options.by_released_rules and len(lists) > 1:
+        if not scan.options.uses_legacy_rules and len(lists) > 1:
             lists = [items for items in lists if isinstance(items[0], dict)]
         if len(lists) == 1 and (len(value) == 1 or isinstance(lists[0][0], dict)):
             return lists[0]
@@ -203,17 +203,17 @@ def _is_columns(value: Any) -> bool:
     return is_flat and len(set(map(len, columns))) == 1
 
 
-def _is_record(value: dict[str, Any], reading: Reading) -> bool:
+def _is_record(value: dict[str, Any], scan: FileScan) -> bool:
     names = list(flattened(value))
-    if reading.options.by_released_rules:
-        return released.named_field(names, reading) is not None
-    return names_the_text(names, reading)
+    if scan.options.uses_legacy_rules:
+        return legacy.named_field(names, scan) is not None
+    return names_the_text(names, scan)
 
 
-def _checked(values: _Values, reading: Reading) -> Records:
+def _checked(values: _Values, scan: FileScan) -> Records:
     for value, line in values:
         if _depth_exceeds(value, MAX_NESTING):
-            raise _too_deep(reading, line)
+            raise _too_deep(scan, line)
         yield value, f"line {line}"
 
 
@@ -224,7 +224,7 @@ def _depth_exceeds(value: Any, depth: int) -> bool:
     return depth == 0 or any(_depth_exceeds(item, depth - 1) for item in items)
 
 
-def _too_deep(reading: Reading, line: int) -> UsageError:
+def _too_deep(scan: FileScan, line: int) -> UsageError:
     return UsageError(
-        f"{reading.name}, line {line}: a record is nested past the limit of {MAX_NESTING} levels."
+        f"{scan.name}, line {line}: a record is nested past the limit of {MAX_NESTING} levels."
     )

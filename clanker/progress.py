@@ -1,4 +1,4 @@
-"""Showing how far a long job has come: a bar on a terminal, and now and then a line in a log."""
+"""The progress of a long job: a bar on a terminal, and now and then a line in a log."""
 
 import sys
 import time
@@ -11,7 +11,9 @@ _LINE_SECONDS = 10.0
 
 
 @contextmanager
-def meter(what: str, unit: str, start: float = 0) -> Iterator[Callable[[float, float], None]]:
+def progress_bar(
+    what: str, unit: str, start: float = 0
+) -> Iterator[Callable[[float, float], None]]:
     """Yields a function to call with the amount done and the amount expected."""
     began = shown = time.monotonic()
 

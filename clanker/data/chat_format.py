@@ -1,22 +1,16 @@
 """A tokenizer's chat format: its template, and the tokens that the template names.
 
-This module imports no library at its top, since a laptop that has only Modal reads meta.json.
+This module imports no library, since a laptop that has only Modal reads meta.json.
 """
 
-import functools
 import json
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from clanker.decoding import decode
 from clanker.errors import DamagedError
 from clanker.tables import from_table, to_table
-
-if TYPE_CHECKING:
-    from clanker.data.chat_encoder import ChatEncoder
-    from clanker.data.tokenizer import Tokenizer
+from clanker.text_files import decode
 
 CHAT_FILE = "chat.json"
 _CONFIG_FILE = "tokenizer_config.json"
@@ -56,24 +50,6 @@ class ChatFormat:
         """The content of CHAT_FILE."""
         return json.dumps(to_table(self), indent=1).encode() + b"\n"
 
-    def encode(
-        self, tokenizer: "Tokenizer", messages: Sequence[Any], add_generation_prompt: bool = False
-    ) -> tuple[list[int], list[bool]]:
-        """The ids that `transformers.apply_chat_template` gives, and which of them are scored.
-
-        Scored is each assistant turn, with the token that ends it. A message that spells a marker
-        stays text. Messages that are malformed, or that the template refuses, raise UsageError.
-        """
-        encoder = self.encoder(tokenizer)
-        return encoder.encode([encoder.render(messages, add_generation_prompt)])[0]
-
-    def stop_ids(self, tokenizer: "Tokenizer") -> frozenset[int]:
-        """The ids that end an answer: the template's end of turn, `eos_token` and end-of-text."""
-        return self.encoder(tokenizer).stop_ids
-
-    def encoder(self, tokenizer: "Tokenizer") -> "ChatEncoder":
-        return _encoder(self, tokenizer)
-
 
 CHATML_MARKERS = ("<|im_start|>", "<|im_end|>")
 CHATML = ChatFormat(
@@ -83,13 +59,6 @@ CHATML = ChatFormat(
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}",
     eos_token="<|im_end|>",
 )
-
-
-@functools.lru_cache(maxsize=4)
-def _encoder(chat: ChatFormat, tokenizer: "Tokenizer") -> "ChatEncoder":
-    from clanker.data.chat_encoder import ChatEncoder
-
-    return ChatEncoder(chat, tokenizer)
 
 
 def _read_table(path: Path) -> dict[str, Any]:

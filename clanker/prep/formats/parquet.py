@@ -11,11 +11,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from clanker.errors import UsageError
-from clanker.prep.readers import released
-from clanker.prep.readers.choosing import SAMPLE_RECORDS, choose_layout
-from clanker.prep.readers.conversations import Conversation
-from clanker.prep.readers.layout import Layout
-from clanker.prep.readers.reading import MAX_RECORD_CHARS, Reading
+from clanker.prep.file_scan import MAX_RECORD_CHARS, FileScan
+from clanker.prep.records import legacy
+from clanker.prep.records.conversations import Conversation
+from clanker.prep.records.field_choice import SAMPLE_RECORDS, choose_layout
+from clanker.prep.records.layout import Layout
 
 _BATCH_BYTES = 8_000_000
 _MOST_BYTES_PER_CHAR = 4
@@ -24,7 +24,7 @@ _Batches = Iterator[tuple[int, Any]]  # each after the number of rows before it
 
 
 def read_columnar(
-    file: IO[bytes], reading: Reading, *, shuffle: bool
+    file: IO[bytes], scan: FileScan, *, shuffle: bool
 ) -> Iterator[str | Conversation]:
     """`shuffle` mixes a Parquet file's row groups, always in the same way."""
     with ExitStack() as stack:
@@ -36,21 +36,21 @@ def read_columnar(
         magic = file.read(6)
         try:
             is_parquet = magic.startswith(b"PAR1")
-            table = _Parquet(file, reading, shuffle) if is_parquet else _Arrow(file, magic)
+            table = _Parquet(file, scan, shuffle) if is_parquet else _Arrow(file, magic)
             schema = _flat(table.schema.empty_table()).schema
-            layout = _layout(table, schema, reading)
+            layout = _layout(table, schema, scan)
             columns = [name for name in dict.fromkeys(layout.fields) if name in schema.names]
             for first_row, batch in table.batches(columns):
                 for row, record in enumerate(_records(batch, columns), start=first_row + 1):
-                    yield from layout.documents(record, f"row {row}", reading)
+                    yield from layout.documents(record, f"row {row}", scan)
         except (pa.ArrowException, UnicodeDecodeError) as error:
-            raise UsageError(f"{reading.name} is not valid Parquet or Arrow: {error}") from None
+            raise UsageError(f"{scan.name} is not valid Parquet or Arrow: {error}") from None
 
 
 class _Parquet:
-    def __init__(self, file: IO[bytes], reading: Reading, shuffle: bool) -> None:
+    def __init__(self, file: IO[bytes], scan: FileScan, shuffle: bool) -> None:
         self._file = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-        self._reading, self._shuffle = reading, shuffle
+        self._scan, self._shuffle = scan, shuffle
         self.schema = self._file.schema_arrow
 
     def batches(self, columns: Sequence[str]) -> _Batches:
@@ -62,7 +62,7 @@ class _Parquet:
         if self._shuffle:
             random.Random(0).shuffle(order)
         done, prefixes = 0, tuple(f"{name}." for name in columns)
-        self._reading.share_read = lambda: done / max(first_rows[-1], 1)
+        self._scan.share_read = lambda: done / max(first_rows[-1], 1)
         for index in order:
             row, group = first_rows[index], groups[index]
             chunks = map(group.column, range(group.num_columns))
@@ -70,7 +70,7 @@ class _Parquet:
             size_bytes = sum(chunk.total_uncompressed_size for chunk in chosen)
             row_bytes = size_bytes // max(group.num_rows, 1) + 1
             if row_bytes > MAX_RECORD_CHARS * _MOST_BYTES_PER_CHAR:
-                raise self._reading.too_large(f"row {row + 1}")
+                raise self._scan.too_large(f"row {row + 1}")
             rows = min(max(_BATCH_BYTES // row_bytes, 1), 256)
             for batch in self._file.iter_batches(rows, [index], list(columns), use_threads=False):
                 yield row, batch
@@ -110,11 +110,11 @@ def _records(batch: Any, columns: list[str]) -> Iterator[dict[str, Any]]:
         yield from (dict(zip(columns, row, strict=True)) for row in zip(*values, strict=True))
 
 
-def _layout(table: _Parquet | _Arrow, schema: Any, reading: Reading) -> Layout | released.OneField:
+def _layout(table: _Parquet | _Arrow, schema: Any, scan: FileScan) -> Layout | legacy.OneField:
     with_strings = [field for field in schema if "string" in str(field.type)]
-    if reading.options.by_released_rules:
+    if scan.options.uses_legacy_rules:
         names = [field.name for field in with_strings if not pa.types.is_nested(field.type)]
-        return released.choose_field(schema.names, names, reading)
+        return legacy.choose_field(schema.names, names, scan)
     names = [field.name for field in with_strings if "binary" not in str(field.type)]
     sample: list[dict[str, Any]] = []
     for _, batch in table.batches(names):
@@ -122,5 +122,5 @@ def _layout(table: _Parquet | _Arrow, schema: Any, reading: Reading) -> Layout |
         if len(sample) >= SAMPLE_RECORDS or batch.nbytes > _BATCH_BYTES / 2:
             break
     if not names:
-        raise UsageError(f"{reading.name} has no column of text, only {', '.join(schema.names)}.")
-    return choose_layout(sample, reading, schema.names)
+        raise UsageError(f"{scan.name} has no column of text, only {', '.join(schema.names)}.")
+    return choose_layout(sample, scan, schema.names)

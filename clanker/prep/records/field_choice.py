@@ -8,7 +8,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from clanker.errors import UsageError
-from clanker.prep.readers.conversations import (
+from clanker.prep.file_scan import (
+    TEXT_NAMES,
+    FileScan,
+    Records,
+    excerpt,
+    flattened,
+    normal_name,
+)
+from clanker.prep.records.conversations import (
     ANSWER_NAMES,
     INPUT_NAMES,
     MESSAGES_NAMES,
@@ -17,15 +25,7 @@ from clanker.prep.readers.conversations import (
     as_turns,
     is_turn,
 )
-from clanker.prep.readers.layout import JOINER, Exchange, Layout
-from clanker.prep.readers.reading import (
-    TEXT_NAMES,
-    Reading,
-    Records,
-    excerpt,
-    flattened,
-    normal_name,
-)
+from clanker.prep.records.layout import JOINER, Exchange, Layout
 
 SAMPLE_RECORDS = 100
 _SAMPLE_CHARS = 2_000_000
@@ -60,7 +60,7 @@ class _Field:
 
 
 def read_records(
-    records: Records, reading: Reading, names: Sequence[str] = ()
+    records: Records, scan: FileScan, names: Sequence[str] = ()
 ) -> Iterator[str | Conversation]:
     """The documents of a file's records. `names` are its columns, where it declares them."""
     sample, chars = [], 0
@@ -69,31 +69,31 @@ def read_records(
         chars += sum(map(len, _strings(record)))
         if chars > _SAMPLE_CHARS:
             break
-    layout = choose_layout([record for record, _ in sample], reading, names)
+    layout = choose_layout([record for record, _ in sample], scan, names)
     for record, place in itertools.chain(sample, records):
-        yield from layout.documents(record, place, reading)
+        yield from layout.documents(record, place, scan)
 
 
-def names_the_text(names: Iterable[str], reading: Reading) -> bool:
+def names_the_text(names: Iterable[str], scan: FileScan) -> bool:
     """Whether these field names say, by themselves, where a record's text is."""
     found = set(map(normal_name, names))
-    if asked := reading.options.text_fields:
+    if asked := scan.options.text_fields:
         return found.issuperset(map(normal_name, asked))
-    usual = {*TEXT_NAMES, *MESSAGES_NAMES, *(["prompt"] if reading.for_prompts else [])}
+    usual = {*TEXT_NAMES, *MESSAGES_NAMES, *(["prompt"] if scan.for_prompts else [])}
     return bool(found & usual or (found & set(PROMPT_NAMES) and found & set(ANSWER_NAMES)))
 
 
-def choose_layout(sample: Sequence[Any], reading: Reading, names: Sequence[str] = ()) -> Layout:
-    """Also notes the choice in `reading`."""
+def choose_layout(sample: Sequence[Any], scan: FileScan, names: Sequence[str] = ()) -> Layout:
+    """Also notes the choice in `scan`."""
     records = [record for record in sample if isinstance(record, dict)]
     if not records:
-        reading.choice = "each record as it is"
-        return Layout(reading.options.text_fields or TEXT_NAMES[:1])
-    if reading.options.text_fields:
-        return _asked_layout(_fields(records, names), reading)
-    if reading.for_prompts:
-        name = _text_field(_fields(records, names), reading)
-        reading.choice = f"text in {name!r}"
+        scan.choice = "each record as it is"
+        return Layout(scan.options.text_fields or TEXT_NAMES[:1])
+    if scan.options.text_fields:
+        return _asked_layout(_fields(records, names), scan)
+    if scan.for_prompts:
+        name = _text_field(_fields(records, names), scan)
+        scan.choice = f"text in {name!r}"
         return Layout((name,))
     spelling = {normal_name(name): name for record in records for name in record}
     messages = tuple(spelling.get(name, name) for name in MESSAGES_NAMES)
@@ -103,37 +103,37 @@ def choose_layout(sample: Sequence[Any], reading: Reading, names: Sequence[str] 
     rest = [record for record in records if not any(name in record for name in held)]
     if any(map(is_turn, rest)) and all(_is_bare_turn(record) for record in rest):
         problem = "has a message in each record. Put each conversation's in one list, `messages`"
-        raise _refusal(problem, _fields(rest, names), reading)
+        raise _refusal(problem, _fields(rest, names), scan)
     if exchange := _exchange(spelling, rest):
         layout = replace(layout, exchange=exchange)
         choices.append(f"conversations from {_listed(exchange.fields)}")
-    elif rest and (not held or names_the_text(itertools.chain(*rest), reading)):
-        layout = replace(layout, text=(_text_field(_fields(rest, names), reading),))
+    elif rest and (not held or names_the_text(itertools.chain(*rest), scan)):
+        layout = replace(layout, text=(_text_field(_fields(rest, names), scan),))
         choices.append(f"text in {layout.text[0]!r}")
-    reading.choice = ", and ".join(choices)
+    scan.choice = ", and ".join(choices)
     return layout
 
 
-def refuse_fields(problem: str, records: Sequence[dict[str, Any]], reading: Reading) -> UsageError:
-    return _refusal(problem, _fields(records, ()), reading)
+def refuse_fields(problem: str, records: Sequence[dict[str, Any]], scan: FileScan) -> UsageError:
+    return _refusal(problem, _fields(records, ()), scan)
 
 
-def _asked_layout(fields: list[_Field], reading: Reading) -> Layout:
+def _asked_layout(fields: list[_Field], scan: FileScan) -> Layout:
     chosen = []
-    for asked in reading.options.text_fields:
+    for asked in scan.options.text_fields:
         matches = [field for field in fields if field.name == asked]
         matches += [field for field in fields if normal_name(field.name) == normal_name(asked)]
         if not matches and asked.isdecimal() and 1 <= int(asked) <= len(fields):
             matches = [fields[int(asked) - 1]]
         if not matches:
             counting = " (columns count from 1)" if asked.isdecimal() else ""
-            raise _refusal(f"has no field {asked!r}{counting}", fields, reading)
+            raise _refusal(f"has no field {asked!r}{counting}", fields, scan)
         chosen.append(matches[0])
     names = tuple(field.name for field in chosen)
-    if len(chosen) == 1 and chosen[0].has_turns and not reading.for_prompts:
-        reading.choice = f"conversations in {names[0]!r}"
+    if len(chosen) == 1 and chosen[0].has_turns and not scan.for_prompts:
+        scan.choice = f"conversations in {names[0]!r}"
         return Layout(names, messages=names)
-    reading.choice = f"text in {_listed(names)}"
+    scan.choice = f"text in {_listed(names)}"
     return Layout(names)
 
 
@@ -159,25 +159,25 @@ def _exchange(spelling: dict[str, str], records: list[dict[str, Any]]) -> Exchan
     )
 
 
-def _text_field(fields: list[_Field], reading: Reading) -> str:
+def _text_field(fields: list[_Field], scan: FileScan) -> str:
     """`text`, else the one field of prose with a usual name, else the only field of prose."""
     by_name = {normal_name(field.name): field for field in reversed(fields)}
     by_name |= {field.name: field for field in fields}
-    if reading.for_prompts and "prompt" in by_name:
+    if scan.for_prompts and "prompt" in by_name:
         return by_name["prompt"].name
     texts = [field for field in fields if field.is_text]
     prose = [field for field in texts if field.kind == "text"]
     named = [by_name["text"]] if "text" in by_name else []
     usual = [field for field in prose if normal_name(field.name) in TEXT_NAMES]
-    candidates = named or usual or prose or (texts if reading.for_prompts else [])
+    candidates = named or usual or prose or (texts if scan.for_prompts else [])
     if len(candidates) != 1:
-        raise _refusal("has no obvious text field", fields, reading)
+        raise _refusal("has no obvious text field", fields, scan)
     chosen = candidates[0]
     longest = max((f for f in fields if f.kind == "text"), key=lambda f: f.chars, default=chosen)
     much_longer = longest.chars > max(_MUCH_LONGER * chosen.chars, _LABEL_CHARS)
-    if much_longer and chosen.chars < _SHORT_CHARS and not reading.for_prompts:
+    if much_longer and chosen.chars < _SHORT_CHARS and not scan.for_prompts:
         problem = f"has a short field {chosen.name!r} beside a long one, {longest.name!r}"
-        raise _refusal(problem, fields, reading)
+        raise _refusal(problem, fields, scan)
     return chosen.name
 
 
@@ -204,10 +204,10 @@ def _strings(value: Any) -> Iterator[str]:
             yield from _strings(item)
 
 
-def _refusal(problem: str, fields: list[_Field], reading: Reading) -> UsageError:
+def _refusal(problem: str, fields: list[_Field], scan: FileScan) -> UsageError:
     shown = ([field for field in fields if field.texts] or fields)[:20]
     lines = [
-        f"{reading.name} {problem}. "
+        f"{scan.name} {problem}. "
         f"Candidates for --text-field: {', '.join(repr(field.name[:40]) for field in shown)}."
     ]
     for field in shown:

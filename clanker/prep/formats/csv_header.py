@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from clanker.prep.readers import released
-from clanker.prep.readers.choosing import names_the_text, refuse_fields
-from clanker.prep.readers.reading import Reading
+from clanker.prep.file_scan import FileScan
+from clanker.prep.records import legacy
+from clanker.prep.records.field_choice import names_the_text, refuse_fields
 
 HEAD_LINES = 30
 NO_DELIMITER = "\x1f"  # for a file of one column, whose commas are text
@@ -27,22 +27,22 @@ class Header:
     is_written: bool = True
 
 
-def find_released_header(head: Sequence[str], reading: Reading) -> Header:
+def find_legacy_header(head: Sequence[str], scan: FileScan) -> Header:
     """Version 0.1 took the first line with a cell of the right name, even a row of data."""
     for number, line in enumerate(head, start=1):
         delimiter, cells = _widest_split(line)
-        if released.named_field(cells, reading) is not None:
+        if legacy.named_field(cells, scan) is not None:
             return Header(delimiter, cells, number, _is_spaced(line, delimiter, cells))
-    raise released.no_field(reading)
+    raise legacy.no_field(scan)
 
 
-def find_header(head: Sequence[str], reading: Reading) -> Header:
+def find_header(head: Sequence[str], scan: FileScan) -> Header:
     """The line that names the text, below a title at most. Else the table's first line, or none."""
-    asked = reading.options.text_fields
+    asked = scan.options.text_fields
     by_number = bool(asked) and all(field.isdecimal() for field in asked)
     for index, line in enumerate([] if by_number else head):
         delimiter, cells = _widest_split(line)
-        is_named = names_the_text(cells, reading) and (asked or all(map(_could_be_name, cells)))
+        is_named = names_the_text(cells, scan) and (asked or all(map(_could_be_name, cells)))
         if is_named and _is_title(head[:index], delimiter, cells):
             return Header(delimiter, cells, index + 1, _is_spaced(line, delimiter, cells))
     delimiter, rows = _table(head)
@@ -55,7 +55,7 @@ def find_header(head: Sequence[str], reading: Reading) -> Header:
         problem = f"has no column {asked[0]!r}, and " if asked else "has "
         problem += "a first row that looks like data, not a header. Name a column by its number"
         records = [dict(zip(numbers, cells, strict=True)) for _, cells in rows]
-        raise refuse_fields(problem, records, reading)
+        raise refuse_fields(problem, records, scan)
     is_pandas = [cell for cell in first if cell] == [str(n) for n in range(sum(map(bool, first)))]
     return Header(delimiter, numbers, index + is_pandas, spaced, is_written=False)
 
