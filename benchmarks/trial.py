@@ -16,11 +16,11 @@ from clanker.evaluation.bound import EvalSet
 from clanker.model import Kernels, Network, initialize
 from clanker.prep.prepare import PrepJob, prepare
 from clanker.recipe.costs import batch_flops
+from clanker.recipe.kinds import objective_of
 from clanker.recipe.schema import Recipe
 from clanker.training.batches import Batches
 from clanker.training.engine import Engine
 from clanker.weights.loading import network_config
-from clanker.weights.objectives import objective_of
 
 CPU = torch.device("cpu")
 KERNELS = inference_kernels(CPU)

@@ -43,7 +43,7 @@ class Workload:
     @property
     def config(self) -> NetworkConfig:
         recipe, mask_id = self.recipe, self.vocab_size - 1
-        return network_config(recipe.model, self.vocab_size, mask_id, recipe.adapter_rank)
+        return network_config(recipe.model, self.vocab_size, mask_id, recipe)
 
     @property
     def main_stage(self) -> Stage:

@@ -40,6 +40,7 @@ class Network(nn.Module):
             self.lm_head = nn.Linear(config.d_model, config.vocab_size, bias=False)
         if config.adapter_rank:
             self.adapter_mask = nn.Parameter(torch.empty(config.d_model))  # the mask's embedding
+        if config.frozen:
             for name, weight in self.named_parameters():
                 weight.requires_grad_(is_adapter_weight(name))
 
@@ -68,7 +69,7 @@ class Network(nn.Module):
     @classmethod
     def to_train(cls, config: NetworkConfig, device: torch.device, dtype: torch.dtype) -> "Network":
         """An empty one for products in `dtype`, which is all that frozen projections need."""
-        return cls.empty(config, device, dtype if config.adapter_rank else torch.float32)
+        return cls.empty(config, device, dtype if config.frozen else torch.float32)
 
     @property
     def head(self) -> Tensor:

@@ -62,7 +62,7 @@ def errors(card: FakeCard, names: list[str], scratch: Path) -> dict[str, Any]:
 
 def _block(network: Network) -> Callable[[Kernels], dict[str, Tensor]]:
     config, block = network.config, network.layers[0]
-    spans = Spans.of(_FROZEN_SPAN_LENGTHS if config.adapter_rank else _SPAN_LENGTHS)
+    spans = Spans.of(_FROZEN_SPAN_LENGTHS if config.frozen else _SPAN_LENGTHS)
     speeds = frequencies(config.head_dim, config.rope_theta, config.rope_bands, CPU)
     cos, sin = rotations(spans.positions, speeds, torch.float32)
     x, incoming = (_bf16_numbers(len(spans.positions), config.d_model) for _ in range(2))
@@ -81,7 +81,7 @@ def _head(network: Network) -> Callable[[Kernels], dict[str, Tensor]]:
     hidden = _bf16_numbers(rows, config.d_model).requires_grad_()
     targets, weights = torch.randint(config.mask_id, (rows,)), torch.rand(rows) / rows
     teacher = None
-    if config.adapter_rank:
+    if config.frozen:
         teacher = Teacher(_bf16_numbers(rows, config.d_model), torch.rand(rows))
 
     def run(kernels: Kernels) -> dict[str, Tensor]:

@@ -21,13 +21,13 @@ from clanker.data.folder import DataFolder
 from clanker.devices.kernel_check import KernelCheck
 from clanker.devices.kernel_choice import fastest_kernels
 from clanker.model import Kernels, Network, Objective, Runner, Sampling, initialize
+from clanker.recipe.kinds import objective_of
 from clanker.recipe.options import RecipeOptions
 from clanker.recipe.resolve import new_recipe
 from clanker.recipe.schema import Recipe
 from clanker.training.batches import Batches
 from clanker.training.engine import Engine
 from clanker.weights.loading import network_config
-from clanker.weights.objectives import objective_of
 
 CPU = torch.device("cpu")
 RECIPES = ("default", "blocks")

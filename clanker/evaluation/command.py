@@ -122,7 +122,7 @@ def _bound(model: LoadedModel, options: EvalOptions) -> tuple[Table, str]:
         difference, stderr = eval_set.mean_and_stderr(differences)
     table |= {"difference": difference, "difference_stderr": stderr}
     lines.append(f"First minus second, on the same text: {difference:+.4f} ± {stderr:.4f}.")
-    if type(model.objective) is not type(other.objective):
+    if model.kind is not other.kind:
         lines.append("They are models of different kinds, and a bound is above the exact loss.")
     if bound.causal_nll is not None and their_bound.causal_nll is not None:
         table["causal_difference"] = exact = bound.causal_nll - their_bound.causal_nll
@@ -132,7 +132,7 @@ def _bound(model: LoadedModel, options: EvalOptions) -> tuple[Table, str]:
 
 def _in_words(model: LoadedModel, bound: Bound) -> str:
     words = (
-        f"{model.objective.measure} {bound.nelbo:.3f} ± {bound.stderr:.3f} nats per token at "
+        f"{model.kind.score_name} {bound.nelbo:.3f} ± {bound.stderr:.3f} nats per token at "
         f"context {bound.seq_len:,}, on {bound.tokens:,} tokens: perplexity "
         f"{bound.perplexity:,.1f}, {bound.bits_per_byte:.3f} bits per byte."
     )

@@ -71,7 +71,7 @@ class DiffusionLM(LM):
         for index, (prompt, asked) in enumerate(request.args for request in requests):
             settings = normalize_gen_kwargs(asked, DEFAULT_MAX_GEN_TOKS)
             options = SamplingOptions(
-                strategy=None if self.model.objective.is_causal else "confidence",
+                strategy=None if self.model.kind.has_causal_mode else "confidence",
                 temperature=settings.get("temperature", 1.0) if settings["do_sample"] else 0,
                 top_k=settings.get("top_k") or None,
                 top_p=settings.get("top_p") or 1.0,
@@ -93,7 +93,7 @@ class DiffusionLM(LM):
 
     def _whole(self, ids: list[int]) -> float:
         model, rows = self.model, Rows.of_documents([np.array(ids)])
-        draws = 1 if model.objective.is_causal else _ROLLING_DRAWS
+        draws = 1 if model.kind.has_causal_mode else _ROLLING_DRAWS
         eval_set = eval_set_for(model, rows, None, draws * len(ids))
         losses = eval_set.losses(model.network, model.kernels)
         bound = eval_set.bound(losses, np.ones(model.tokenizer.vocab_size))

@@ -13,7 +13,7 @@ _CARD = """\
 
 # {name}
 
-{kind}
+{description}
 
 | | |
 |---|---|
@@ -30,7 +30,7 @@ With clankerDiffusion installed:
 
 {recipe}
 """
-_BOTH_WAYS_USAGE = """\
+_BIDIRECTIONAL_USAGE = """\
 `transformers` 5.27 or newer loads it with no remote code. Older versions ignore `is_causal: false`
 without a word, and give wrong logits.
 
@@ -74,25 +74,12 @@ _ADAPTER_USAGE = """\
 These files hold the adapter alone, and clankerDiffusion fetches its parent. For a folder that stock
 `transformers` loads: `clanker export THIS_MODEL --out FOLDER`.
 """
-_KINDS = {
-    "diffusion": "A masked-diffusion language model, trained with clankerDiffusion.",
-    "block": (
-        "A block-diffusion language model, trained with clankerDiffusion, which also decodes it "
-        "several tokens a pass (`--strategy speculative`)."
-    ),
-    "causal": "An autoregressive language model, trained with clankerDiffusion.",
-}
-_TAGS = {
-    "diffusion": ["diffusion-language-model", "masked-diffusion"],
-    "block": ["diffusion-language-model", "block-diffusion"],
-    "causal": [],
-}
 
 
 def model_card(model: ModelFiles, vocab_size: int, *, has_chat: bool) -> str:
     made = model.provenance
     assert made is not None
-    by_whom = ", by its parent" if made.recipe.adapter_rank else ""
+    by_whom = ", by its parent" if made.recipe.trains_noisy_only else ""
     facts = {
         "Parameters": f"{model.shape.parameters(vocab_size):,}",
         "Trained on": f"{made.tokens:,} tokens ({made.progress:.0%} of its budget)",
@@ -106,26 +93,28 @@ def model_card(model: ModelFiles, vocab_size: int, *, has_chat: bool) -> str:
             f"{made.val_nelbo:.3f} nats per token, {made.val_bits_per_byte:.3f} bits per byte"
         )
     recipe = encode_recipe(made.recipe).decode().splitlines()
-    kind, usage = _KINDS[model.stage.objective], _BOTH_WAYS_USAGE
+    description, usage = model.stage.kind.description, _BIDIRECTIONAL_USAGE
     if model.is_interim:
-        kind += " Its run was meant to go on: it is not a diffusion model yet."
-    if model.adapter_files:
-        kind += " Its parent's weights are unchanged, and only masked blocks use its adapter."
+        description += " Its run was meant to go on: it is not a diffusion model yet."
+    if made.recipe.trains_noisy_only:
+        description += (
+            " Its parent's weights are unchanged, and only masked blocks use its adapter."
+        )
     if not model.weight_files:
         usage = _ADAPTER_USAGE
-    elif model.stage.has_causal_mode:
+    elif model.stage.kind.has_causal_mode:
         usage = _CAUSAL_USAGE.format(inputs=_CHAT_INPUTS if has_chat else _TEXT_INPUTS)
     from_hub = made.parent is not None and made.parent.revision is not None
     metadata = {
         "library_name": "transformers",
-        "tags": _TAGS[model.stage.objective],
+        "tags": model.stage.kind.tags,
         "base_model": made.init_from if from_hub else None,
         "license": made.parent and made.parent.license,
     }
     return _CARD.format(
         metadata="\n".join(f"{key}: {json.dumps(item)}" for key, item in metadata.items() if item),
         name=_as_text(made.name),
-        kind=kind,
+        description=description,
         usage=usage,
         rows="\n".join(f"| {label} | {value} |" for label, value in facts.items() if value),
         recipe="\n".join(f"    {line}".rstrip() for line in recipe),

@@ -23,12 +23,6 @@ from clanker.recipe.schema import Shape
 from clanker.weights.files import ModelFiles
 from clanker.weights.loading import base_tensors
 
-_ARCHITECTURES = {  # by whether it is causal, and whether it has QK-norm
-    (True, True): "qwen3",
-    (True, False): "llama",
-    (False, True): "rnd1",
-    (False, False): "llada",
-}
 # The programs wrap every prompt in a chat template, by default ChatML. This one adds nothing.
 _NO_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -56,11 +50,11 @@ def write_gguf(model: ModelFiles, out: Path) -> None:
         raise UsageError(f"{out} exists already. Give a new file.")
     if model.provenance is None:
         raise UsageError(f"{model.name} was not trained here. llama.cpp's own script converts it.")
-    tokenizer, is_causal = model.load_tokenizer(), model.stage.has_causal_mode
+    tokenizer, is_causal = model.load_tokenizer(), model.stage.kind.has_causal_mode
     plain_heads = shape.qk_norm or shape.n_heads * shape.head_dim == shape.d_model
     if not is_causal and (shape.rope_bands or not plain_heads):
         raise UsageError("llama.cpp's diffusion models cannot express this RoPE or head size.")
-    architecture = _ARCHITECTURES[is_causal, shape.qk_norm]
+    architecture = model.stage.kind.gguf_architectures[shape.qk_norm]
     partial = out.with_name(out.name + PARTIAL_SUFFIX)
     writer = gguf.GGUFWriter(partial, architecture)
     _describe_network(writer, model, architecture)
@@ -96,7 +90,7 @@ def _tensors(model: ModelFiles, tokenizer: Tokenizer) -> Iterator[tuple[str, Ten
             continue
         head = tensor.clone()
         head[tokenizer.mask_id] = head.mean(dim=0)
-        if is_tied and not model.stage.has_causal_mode:
+        if is_tied and not model.stage.kind.has_causal_mode:
             yield from ((_EMBEDDING, tensor), (_HEAD, head))
         else:
             yield name, head
@@ -115,7 +109,7 @@ def _describe_network(writer: Any, model: ModelFiles, architecture: str) -> None
     writer.add_rope_dimension_count(shape.head_dim)
     writer.add_rope_freq_base(shape.rope_theta)
     writer.add_layer_norm_rms_eps(shape.norm_eps)
-    if not model.stage.has_causal_mode:
+    if not model.stage.kind.has_causal_mode:
         writer.add_causal_attention(False)
         writer.add_diffusion_shift_logits(False)
     if architecture == "rnd1":

@@ -44,7 +44,7 @@ def hf_files(model: ModelFiles, *, with_parent: bool = False) -> dict[str, Path 
         _without_paths(model.provenance), vocabulary_sha256=vocabulary_sha256(tokenizer)
     )
     exported = replace(model, provenance=provenance, weight_files=base.weight_files)
-    is_causal = model.stage.has_causal_mode
+    is_causal = model.stage.kind.has_causal_mode
 
     files = _weight_files(base)
     files |= {f"adapter-{n:05d}.safetensors": path for n, path in enumerate(model.adapter_files)}

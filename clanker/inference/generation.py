@@ -12,6 +12,7 @@ from clanker.errors import UsageError
 from clanker.hashes import derive_seed
 from clanker.inference.options import SamplingOptions
 from clanker.model import Answer, Decoder, Decoding, Objective, Runner, Sampling, Task
+from clanker.recipe.kinds import Kind
 
 _PROMPT_TAIL = 8  # tokens that are decoded with the new ones, whose spelling may depend on them
 _HOLE = "░"
@@ -122,6 +123,7 @@ class Generation(Task):
 @dataclass(frozen=True)
 class Generator:
     runner: Runner
+    kind: Kind
     objective: Objective
     tokenizer: Tokenizer
     context: int
@@ -138,7 +140,7 @@ class Generator:
         return generations
 
     def begin(self, request: Request, options: SamplingOptions) -> Generation:
-        if not request.stop_ids and not self.objective.fills_gaps:
+        if not request.stop_ids and not self.kind.fills_gaps:
             raise UsageError(
                 "This model cannot fill gaps: its context is causal, so it never sees the text "
                 "after one. Only a model whose attention looks both ways can, such as the "
@@ -163,12 +165,12 @@ class Generator:
         return Generation(request, state, decoder, self.tokenizer)
 
     def sampling(self, options: SamplingOptions) -> Sampling:
-        default = self.objective.default_strategy(self.runner.device)
-        strategy = options.strategy or default
-        if strategy not in self.objective.strategies:
+        on_cpu, on_gpu = self.kind.default_strategies
+        strategy = options.strategy or (on_cpu if self.runner.device.type == "cpu" else on_gpu)
+        if strategy not in self.kind.strategies:
             raise UsageError(
                 f"This model has no strategy {strategy!r}. Its own are "
-                f"{', '.join(self.objective.strategies)}. A model of the recipe blocks or convert "
+                f"{', '.join(self.kind.strategies)}. A model of the recipe blocks or convert "
                 "has every strategy."
             )
         return Sampling(

@@ -17,9 +17,9 @@ from clanker.errors import UsageError
 from clanker.inference.generation import Generator, Healing, Request
 from clanker.log import log
 from clanker.model import Batch, Network, Runner, Spans, is_adapter_weight
+from clanker.recipe.kinds import objective_of
 from clanker.weights.files import ModelFiles
 from clanker.weights.loading import load_adapter, load_weights, network_config
-from clanker.weights.objectives import objective_of
 
 GAP = re.compile(r"<\|mask(?::([1-9]\d{0,5}))?\|>")
 
@@ -30,10 +30,10 @@ class LoadedModel:
     ) -> None:
         """`compiled` is for decoding, and by default is on for a GPU."""
         place = torch.device(inference_device(device))
-        self.files, self.tokenizer = files, files.load_tokenizer()
+        self.files, self.kind, self.tokenizer = files, files.stage.kind, files.load_tokenizer()
         self.chat_format = ChatFormat.beside(files.tokenizer_file)
-        tokenizer, rank = self.tokenizer, files.recipe.adapter_rank if files.recipe else None
-        config = network_config(files.shape, tokenizer.vocab_size, tokenizer.mask_id, rank)
+        tokenizer = self.tokenizer
+        config = network_config(files.shape, tokenizer.vocab_size, tokenizer.mask_id, files.recipe)
         self.kernels, self._compiled = inference_kernels(place), compiled
         self.network = Network.empty(config, place, self.kernels.dtype).requires_grad_(False)
         load_weights(self.network, files)
@@ -93,7 +93,7 @@ class LoadedModel:
     def logits(self, ids: Sequence[int]) -> torch.Tensor:
         """[len(ids), vocab_size], on the host."""
         tokens = torch.tensor(self.checked_ids(ids))
-        spans = Spans.of([len(tokens)], causal=self.objective.is_causal)
+        spans = Spans.of([len(tokens)], causal=self.kind.has_causal_mode)
         batch = Batch(tokens, spans, torch.arange(len(tokens)), tokens, torch.zeros(len(tokens)))
         return self.logits_of(batch).cpu()
 
@@ -124,7 +124,7 @@ class LoadedModel:
         else:
             self.warn_if_beyond(max((request.given_tokens for request in requests), default=0))
         context = context or files.window
-        return Generator(self.runner, self.objective, self.tokenizer, context)
+        return Generator(self.runner, self.kind, self.objective, self.tokenizer, context)
 
     @cached_property
     def runner(self) -> Runner:

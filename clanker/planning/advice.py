@@ -30,7 +30,7 @@ def best_of(plans: Sequence[Plan]) -> Plan:
 def worthwhile(plan: Plan) -> Plan:
     """The plan, cut short where more training would overfit, or would add little to an adapter."""
     most = plan.useful_passes * plan.train_tokens
-    if plan.recipe.adapter_rank:
+    if plan.recipe.trains_noisy_only:
         most = min(most, _CONVERT_TOKENS)
     return plan.cut_to(max(most, FEWEST_STEPS * plan.recipe.batch * plan.recipe.seq_len))
 

@@ -9,7 +9,7 @@ from clanker.devices.cards import Card
 from clanker.errors import UsageError
 from clanker.planning.measured import MeasuredSpeed
 from clanker.recipe.budget import Budget
-from clanker.recipe.costs import flops_per_token, state_bytes
+from clanker.recipe.costs import state_bytes, step_flops
 from clanker.recipe.memory import Memory, MicroBatching
 from clanker.recipe.schema import Recipe, Stage
 
@@ -93,7 +93,7 @@ class Plan:
         span: float = min(shape.span, _WEB_SPAN)
         if shape.row_len > self.recipe.seq_len:  # every other step is on long documents
             span = (span + shape.span) / 2
-        flops = flops_per_token(self.recipe, self.vocab_size, stage, span)
+        flops = step_flops(self.recipe, self.vocab_size, *stage.kind.work(stage, span))
         if (self.fit(stage) or MicroBatching(1, recompute=True)).recompute:
             flops *= 4 / 3
         busy_gpus = shape.rows / math.ceil(shape.rows / self.machine.count)
@@ -144,7 +144,7 @@ class Plan:
         Diffusion bears many more than a next-token loss. Quokka (Ni et al., 2025) gives the
         exponents, and 1,100 passes for 10B parameters on 1T tokens.
         """
-        if self.parent or self.recipe.stages[-1].has_causal_mode:
+        if self.parent or self.recipe.stages[-1].kind.has_causal_mode:
             return MOST_PASSES
         passes = 1100 * (self.train_tokens / 1e12) ** 0.39 / (self.parameters / 1e10) ** 0.55
         return max(passes, MOST_PASSES)

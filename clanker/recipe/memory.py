@@ -23,7 +23,7 @@ class MicroBatching:
 
 @dataclass(frozen=True)
 class Memory:
-    """For the recipe's costliest stage, with every position scored."""
+    """For the recipe's stage that needs the most memory, with every position scored."""
 
     recipe: Recipe
     vocab_size: int
@@ -32,7 +32,7 @@ class Memory:
 
     def peak_bytes(self, tokens: int, recompute: bool) -> float:
         shape = self.recipe.model
-        layer = self._kept_per_token() * tokens + self._narrowed_weights() / shape.n_layers
+        layer = self._kept_per_token() * tokens + self._downcast_weights() / shape.n_layers
         if not recompute:
             return self._resident() + shape.n_layers * layer + self._at_head(tokens)
         inputs = shape.n_layers * self._streams * self._residual_bytes * shape.d_model * tokens
@@ -50,13 +50,8 @@ class Memory:
         return None
 
     @property
-    def _is_frozen(self) -> bool:
-        return bool(self.recipe.adapter_rank)
-
-    @property
     def _block_len(self) -> int:
-        stages = [stage for stage in self.recipe.stages if stage.objective == "block"]
-        return max((stage.block_len or 8 for stage in stages), default=0)
+        return max(stage.kind.block_len(stage) or 0 for stage in self.recipe.stages)
 
     @property
     def _streams(self) -> int:
@@ -71,40 +66,40 @@ class Memory:
         recipe, shape = self.recipe, self.recipe.model
         gradients = 4 * recipe.trainable_parameters(self.vocab_size)
         trained = state_bytes(recipe, self.vocab_size) + gradients
-        if not self._is_frozen:
+        if not recipe.freezes_parent:
             return trained
         matrices = shape.block_matrix_parameters()
         others = shape.parameters(self.vocab_size) - matrices
         return trained + self.number_bytes * matrices + 4 * others
 
-    def _narrowed_weights(self) -> int:
+    def _downcast_weights(self) -> int:
         """The copies in the products' type, which each stream keeps for its backward pass."""
-        if self._is_frozen or self.number_bytes == 4:
+        if self.recipe.freezes_parent or self.number_bytes == 4:
             return 0
         return self._streams * self.number_bytes * self.recipe.model.block_matrix_parameters()
 
     def _kept_per_token(self) -> int:
         """What one layer keeps for the backward pass."""
-        shape, narrow = self.recipe.model, self.number_bytes
+        shape, size = self.recipe.model, self.number_bytes
         queries, keys = shape.n_heads * shape.head_dim, shape.n_kv_heads * shape.head_dim
         normed = queries + keys if shape.qk_norm else 0
-        kept = 2 * narrow * (queries + keys)  # q, k, v and attention's output
+        kept = 2 * size * (queries + keys)  # q, k, v and attention's output
         if self.compiled:
-            kept += (self._residual_bytes + 3 * narrow) * shape.d_model
-            kept += narrow * (normed + 3 * shape.d_ff)
+            kept += (self._residual_bytes + 3 * size) * shape.d_model
+            kept += size * (normed + 3 * shape.d_ff)
         else:  # each norm also keeps its input and its output in fp32, and SiLU its output
-            kept += (16 + 2 * narrow) * shape.d_model + 8 * normed + 4 * narrow * shape.d_ff
-        near = narrow * shape.n_heads * 2 * self._block_len  # block attention's nearest weights
-        if self._is_frozen:  # the clean stream has no gradient, and keeps only keys and values
-            return kept + near + 2 * narrow * keys
+            kept += (16 + 2 * size) * shape.d_model + 8 * normed + 4 * size * shape.d_ff
+        near = size * shape.n_heads * 2 * self._block_len  # block attention's nearest weights
+        if self.recipe.trains_noisy_only:  # the clean stream keeps only its keys and values
+            return kept + near + 2 * size * keys
         return self._streams * kept + near
 
     def _at_head(self, tokens: int) -> int:
-        width, narrow = self.recipe.model.d_model, self.number_bytes
+        width, size = self.recipe.model.d_model, self.number_bytes
         table, chunk = self.vocab_size * width, self.vocab_size * _HEAD_CHUNK_ROWS
-        scoring = 2 * narrow if self.compiled else 4 + 2 * narrow
-        if self._is_frozen:  # the table has no gradient, and a chunk has the teacher's logits too
-            head = narrow * table + 2 * scoring * chunk
+        scoring = 2 * size if self.compiled else 4 + 2 * size
+        if self.recipe.freezes_parent:  # no gradient for the table, but the teacher's logits
+            head = size * table + 2 * scoring * chunk
         else:
-            head = (4 + 2 * narrow) * table + scoring * chunk
-        return head + self._streams * (12 + 2 * narrow) * width * tokens
+            head = (4 + 2 * size) * table + scoring * chunk
+        return head + self._streams * (12 + 2 * size) * width * tokens

@@ -7,7 +7,7 @@ from typing import Any
 from clanker.data.stored_options import StoredOptions
 from clanker.errors import UsageError
 from clanker.recipe.files import parse_value
-from clanker.recipe.schema import BLOCK_FIELDS, Optimizer, Recipe, Schedule, Shape, Stage
+from clanker.recipe.schema import Optimizer, Recipe, Schedule, Shape, Stage
 from clanker.tables import Table, from_table, read_field, to_table
 
 _TABLES = {
@@ -105,5 +105,5 @@ def _stages_meant(recipe: Recipe, override: Override) -> list[int]:
         raise UsageError(f"--set {override.path}: this recipe's stages are 1 to {count}.")
     if override.stage:
         return [override.stage - 1]
-    blocks = [index for index, stage in enumerate(recipe.stages) if stage.objective == "block"]
-    return blocks if blocks and override.field in BLOCK_FIELDS else list(range(count))
+    owners = [n for n, each in enumerate(recipe.stages) if override.field in each.kind.own_settings]
+    return owners or list(range(count))

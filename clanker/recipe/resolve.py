@@ -74,9 +74,9 @@ def _before_stage_overrides(options: RecipeOptions, ranks: int, source: Source |
         asked, start = _inheriting(asked, source), "own" if source.recipe else "pretrained"
     recipe = from_table(Recipe, _merge(_defaults(asked, ranks, start), asked), _where(options))
     validate(recipe)
-    if recipe.adapter_rank:
+    if recipe.freezes_parent:
         _check_parent(source)
-    if "stages" in asked or recipe.base == "plain" or recipe.adapter_rank:
+    if "stages" in asked or recipe.base == "plain" or recipe.freezes_parent:
         return recipe
     stages = reaching(recipe.stages, recipe.seq_len, recipe.model.rope_scale)
     if source is not None and source.planned_context >= recipe.seq_len * recipe.model.rope_scale:
@@ -106,7 +106,7 @@ def _check_parent(source: Source | None) -> None:
             "This recipe trains an adapter on a frozen parent. Name the parent with --init-from, "
             "such as HuggingFaceTB/SmolLM2-135M-Instruct, or use --recipe blocks from scratch."
         )
-    if not source.stage.has_causal_mode:
+    if not source.stage.kind.has_causal_mode:
         raise UsageError(
             "An adapter needs a parent that predicts the next token, and the attention of this one "
             "looks both ways. Use --recipe adapt or blocks, which train all its weights."

@@ -3,12 +3,11 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from clanker.data.stored_options import StoredOptions
+from clanker.recipe.kinds import KINDS, Kind, ObjectiveName
 
-Objective = Literal["causal", "diffusion", "block"]
-BLOCK_FIELDS = ("block_len", "causal_weight", "draft_share", "distill")
 _END_PADDING = 64  # the most that the diffusion objective adds to a document
 
 _SHORT_DOCUMENT = 128
@@ -97,7 +96,7 @@ class Stage:
     """A row of the stage table. What is None follows the recipe's `seq_len` and `batch`."""
 
     until: float
-    objective: Objective = "diffusion"
+    objective: ObjectiveName = "diffusion"
     mask_rates: tuple[float, float] = (0.0, 1.0)
     weighting: Literal["bound", "flat"] = "bound"
     span: int | None = None
@@ -113,13 +112,8 @@ class Stage:
     distill: tuple[float, float] | None = None
 
     @property
-    def has_causal_mode(self) -> bool:
-        """For code that has no torch, and so no objective to ask."""
-        return self.objective != "diffusion"
-
-    def block_settings(self) -> dict[str, Any]:
-        values = {name: getattr(self, name) for name in BLOCK_FIELDS}
-        return {name: value for name, value in values.items() if value is not None}
+    def kind(self) -> Kind:
+        return KINDS[self.objective]
 
 
 @dataclass(frozen=True)
@@ -148,15 +142,32 @@ class Recipe:
     data: StoredOptions
     stages: tuple[Stage, ...]
     learns_edges: bool | None = None  # whether training shows where documents begin and end
-    adapter_rank: int | None = None  # with one, the parent is frozen and an adapter trains
+    adapter_rank: int | None = None  # of the low-rank weights that only noisy blocks use
     narrow_residual: bool | None = None  # whether steps in bf16 keep the residual stream in bf16
 
-    def trainable_parameters(self, vocab_size: int) -> int:
-        if self.adapter_rank:
-            return self.model.adapter_parameters(self.adapter_rank)
-        return self.model.parameters(vocab_size)
+    @property
+    def freezes_parent(self) -> bool:
+        """Whether the parent's weights get no gradient, and no optimizer state."""
+        return bool(self.adapter_rank)
 
-    def is_interim(self, objective: Objective) -> bool:
+    @property
+    def trains_noisy_only(self) -> bool:
+        """Whether only noisy tokens use what trains, so that the causal mode stays the parent's."""
+        return bool(self.adapter_rank)
+
+    @property
+    def stores_parent_elsewhere(self) -> bool:
+        """Whether a checkpoint lacks the parent's weights, which are then read from the parent."""
+        return bool(self.adapter_rank)
+
+    def adapter_parameters(self) -> int:
+        return self.model.adapter_parameters(self.adapter_rank) if self.adapter_rank else 0
+
+    def trainable_parameters(self, vocab_size: int) -> int:
+        base = 0 if self.freezes_parent else self.model.parameters(vocab_size)
+        return base + self.adapter_parameters()
+
+    def is_interim(self, objective: ObjectiveName) -> bool:
         """Whether that is only a step on the way to the objective that the run ends with."""
         return objective != self.stages[-1].objective
 
@@ -180,7 +191,7 @@ class Recipe:
         """The longest distance that they did show it, since no span is longer than its document."""
         distances = [1.0]
         for stage, share in self._shares_done(progress):
-            is_padded = self.learns_edges and not stage.has_causal_mode
+            is_padded = self.learns_edges and not stage.kind.has_causal_mode
             longest = longest_document + (_END_PADDING if is_padded else 0)
             span = min(self.step_shape(stage).span, longest)
             if share:

@@ -1,6 +1,7 @@
 """Refusing a recipe that cannot be trained, before anything is paid for."""
 
 from clanker.errors import UsageError
+from clanker.recipe.kinds import KINDS
 from clanker.recipe.schema import Optimizer, Recipe, Schedule, Shape, Stage
 
 
@@ -15,11 +16,14 @@ def validate(recipe: Recipe) -> None:
     _require(rising and ends[-1:] == [1], f"the stages' `until` must rise to 1, and is {ends}")
     for stage in recipe.stages:
         _validate_stage(stage, recipe.seq_len)
-        _validate_blocks(stage, recipe.step_shape(stage).span)
+        _validate_own_settings(stage, recipe.step_shape(stage).span)
         _require(
-            not recipe.adapter_rank or (stage.objective == "block" and stage.sharpen == 1),
-            "an adapter needs the block objective in every stage, and no `sharpen`, which would "
-            "change the parent",
+            not recipe.trains_noisy_only or stage.kind.block_len(stage) is not None,
+            "an adapter needs the block objective in every stage",
+        )
+        _require(
+            not recipe.freezes_parent or stage.sharpen == 1,
+            "`sharpen` would change the parent, which is frozen while an adapter trains",
         )
 
 
@@ -67,13 +71,14 @@ def _validate_stage(stage: Stage, seq_len: int) -> None:
     )
 
 
-def _validate_blocks(stage: Stage, span: int) -> None:
-    for name in stage.block_settings():
-        _require(stage.objective == "block", f"{name} belongs to stages whose objective is block")
-    if stage.objective != "block":
-        return
+def _validate_own_settings(stage: Stage, span: int) -> None:
+    for objective, kind in KINDS.items():
+        for name in kind.own_settings:
+            is_allowed = getattr(stage, name) is None or name in stage.kind.own_settings
+            _require(is_allowed, f"{name} belongs to stages whose objective is {objective}")
+    block_len = stage.kind.block_len(stage)
     _require(
-        2 <= (block_len := 8 if stage.block_len is None else stage.block_len) <= span,
+        block_len is None or 2 <= block_len <= span,
         f"block_len must be from 2 to the stage's span ({span}), not {block_len}",
     )
     _require(0 <= (stage.causal_weight or 0) < 1, "causal_weight must be at least 0 and below 1")

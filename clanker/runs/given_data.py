@@ -38,7 +38,7 @@ def check_data(data: DataFolder, plan: RunPlan) -> None:
                 f"{data.tokenizer_file} is not the tokenizer of {source.name}. "
                 f"Prepare the data with --tokenizer {source.tokenizer_file}."
             )
-        if plan.recipe.adapter_rank:
+        if plan.recipe.freezes_parent:
             raise UsageError(
                 f"{source.name} has no tokens for chat, and a frozen parent cannot learn them. "
                 "Convert its chat version, or teach it these conversations with --recipe blocks."

@@ -136,7 +136,7 @@ def _resolve(history: History, options: TrainOptions, ranks: int) -> RunPlan:
     if stored is None:
         source = open_model(init_from) if init_from else None
         recipe = new_recipe(options.recipe, ranks=ranks, source=source)
-        if source and recipe.base == "adapt" and source.stage.has_causal_mode:
+        if source and recipe.base == "adapt" and source.stage.kind.has_causal_mode:
             log.info("%s", _CONVERT_ADVICE)
         default_budget = Budget("hours", find_size(recipe.size).budget_hours)
         return RunPlan(recipe, budget or default_budget, history, source)
@@ -147,7 +147,7 @@ def _resolve(history: History, options: TrainOptions, ranks: int) -> RunPlan:
             f"--init-from is {init_from}, but this run began from {stored.init_from or 'scratch'}. "
             "Leave the option out to go on, or start another run."
         )
-    needs_parent = recipe.adapter_rank or not history.newest
+    needs_parent = recipe.stores_parent_elsewhere or not history.newest
     source = open_source(stored, init_from) if needs_parent else None
     return RunPlan(recipe, budget or stored.budget, history, source)
 

@@ -46,7 +46,7 @@ class Service:
         body, model = CompletionBody.parse(content), self._model
         if len(body.prompts) * (body.n or 1) > MOST_CHOICES:
             raise ApiError(400, f"A request may ask for {MOST_CHOICES} choices in all.", "prompt")
-        if body.logprobs is not None and not model.objective.is_causal:
+        if body.logprobs is not None and not model.kind.has_causal_mode:
             raise unsupported("logprobs", "This model's attention looks both ways, so it has none.")
         if body.logprobs is not None and body.stream:
             raise unsupported("logprobs", "They are worked out at the end, so not in a stream.")

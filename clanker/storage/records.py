@@ -6,7 +6,7 @@ from typing import Literal
 from clanker.data.folder import DataMeta
 from clanker.manifest import FileRecord
 from clanker.recipe.budget import Budget, BudgetSchedule, Counters
-from clanker.recipe.schema import Objective
+from clanker.recipe.kinds import ObjectiveName
 
 RUN_FORMAT = 1
 MOST_RETRIES = 3  # after a divergence
@@ -101,7 +101,7 @@ class CheckpointRecord:
     lineage: Lineage
     counters: Counters
     pace: BudgetSchedule
-    objective: Objective  # of the last step taken
+    objective: ObjectiveName  # of the last step taken
     pre_decay: bool  # a raised budget goes on from here
     weights_sha256: str
     files: dict[str, FileRecord]

@@ -116,9 +116,7 @@ def build_engine(
 ) -> Engine:
     """Rank 0 gets the run's weights. The others are sent them later."""
     meta, major = run.record.data, kernel_choice.capability(device)
-    config = network_config(
-        run.recipe.model, meta.vocab_size, meta.mask_id, run.recipe.adapter_rank
-    )
+    config = network_config(run.recipe.model, meta.vocab_size, meta.mask_id, run.recipe)
     precision, reason = kernel_choice.choose_precision(major, options.precision)
     compiled = options.compile == "on" or (options.compile is None and device.type == "cuda")
     if compiled:  # beside the runs, so that the next session finds it

@@ -17,8 +17,8 @@ from clanker.model import (
     Batch,
     stretch_positions,
 )
+from clanker.recipe.kinds import objective_of
 from clanker.recipe.schema import Recipe, Stage
-from clanker.weights.objectives import objective_of
 
 
 class Batches:

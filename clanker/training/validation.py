@@ -17,9 +17,9 @@ from clanker.inference.generation import Generator, Request
 from clanker.inference.options import SamplingOptions
 from clanker.log import log
 from clanker.model import Kernels, Network, Objective, Runner
+from clanker.recipe.kinds import objective_of
 from clanker.recipe.schema import Recipe, Stage
 from clanker.training.ranks import Ranks
-from clanker.weights.objectives import objective_of
 
 _SPANS = 64
 _FEWEST_TOKENS = 8192
@@ -75,8 +75,8 @@ class Validator:
         objective, context = self._objective(stage), self._recipe.seq_len
         try:
             runner = Runner(self._network, self._kernels)
-            generator = Generator(runner, objective, tokenizer, context)
             stop_ids = stop_ids_of(self._data.meta.chat, tokenizer)
+            generator = Generator(runner, stage.kind, objective, tokenizer, context)
             requests = [Request((ids, _SAMPLE_TOKENS), stop_ids) for ids in prompts]
             samples = generator.run(
                 requests, SamplingOptions("ancestral", steps=_SAMPLE_TOKENS // 2)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from clanker.log import format_duration, printable
 from clanker.recipe.budget import in_words
+from clanker.recipe.kinds import KINDS
 from clanker.runs.view import RunView, differing_settings
 from clanker.storage.costs import sessions_in
 from clanker.storage.metrics import Event, of_kind
@@ -130,7 +131,7 @@ def _charts(runs: Sequence[RunView]) -> list[str]:
             if stage > 1:
                 marks.append(Mark(part[0]["tokens"], label))
             for key in list(titles)[1:]:
-                dashed = key == "loss" and part[0]["objective"] == "causal"
+                dashed = key == "loss" and not KINDS[part[0]["objective"]].denoises
                 lines[key].append(Line(label, _smoothed(part, key, len(steps)), number, dashed))
         resumed = (
             s["step"] for s, _ in sessions_in(run.events) if s["step"] and s["step"] in tokens_at

@@ -259,21 +259,20 @@ def from_checkpoint(checkpoint: Checkpoint) -> ModelFiles:
         stage = next(each for each in recipe.stages if each.objective == record.objective)
     longest = record.run.data.summary["document_tokens"]["longest"]
     context = recipe.context_met(record.progress, longest)
-    if current.parent and stage.has_causal_mode:  # it still reads as far as its parent did
-        context = (
-            current.parent.context if recipe.adapter_rank else max(context, current.parent.context)
-        )
+    if current.parent and stage.kind.has_causal_mode:  # it still reads as far as its parent did
+        inherited = current.parent.context
+        context = inherited if recipe.trains_noisy_only else max(context, inherited)
     saved = tuple(checkpoint.tensor_files(WEIGHTS_PREFIX))
     return ModelFiles(
         name=str(checkpoint.path),
         folder=checkpoint.path,
-        weight_files=() if recipe.adapter_rank else saved,
+        weight_files=() if recipe.stores_parent_elsewhere else saved,
         shape=recipe.model,
         stage=stage,
         context=context,
         provenance=provenance,
         data_dir=Path(current.data_dir),
-        adapter_files=saved if recipe.adapter_rank else (),
+        adapter_files=saved if recipe.stores_parent_elsewhere else (),
     )
 
 

@@ -89,7 +89,7 @@ def read_config(path: Path, name: str) -> tuple[Shape, Stage, int, Provenance | 
     stage = Stage(1.0, "causal" if is_causal else "diffusion")
     if provenance is not None:
         trained_in = provenance.recipe.stage_before(provenance.progress)
-        stage = trained_in if trained_in.has_causal_mode == is_causal else stage
+        stage = trained_in if trained_in.kind.has_causal_mode == is_causal else stage
     return shape, stage, int(config.get("max_position_embeddings", 2048)), provenance
 
 

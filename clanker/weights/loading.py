@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from clanker.model import Network, NetworkConfig, is_adapter_weight
-from clanker.recipe.schema import Shape
+from clanker.recipe.schema import Recipe, Shape
 from clanker.storage.tensors import load_into, named_weights, read_tensors
 from clanker.weights.files import ModelFiles
 
@@ -15,11 +15,13 @@ _BY_TOKEN = ("model.embed_tokens.weight", "lm_head.weight")
 
 
 def network_config(
-    shape: Shape, vocab_size: int, mask_id: int, adapter_rank: int | None = None
+    shape: Shape, vocab_size: int, mask_id: int, recipe: Recipe | None = None
 ) -> NetworkConfig:
     names = (field.name for field in fields(NetworkConfig) if hasattr(shape, field.name))
     values = {name: getattr(shape, name) for name in names}
-    return NetworkConfig(vocab_size, mask_id, **values, adapter_rank=adapter_rank or 0)
+    if recipe is not None:
+        values |= {"adapter_rank": recipe.adapter_rank or 0, "frozen": recipe.freezes_parent}
+    return NetworkConfig(vocab_size, mask_id, **values)
 
 
 def load_weights(network: Network, model: ModelFiles) -> None:

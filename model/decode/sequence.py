@@ -7,7 +7,6 @@ from numpy.typing import NDArray
 
 Ids = NDArray[np.int64]  # tokens, places or positions
 
-DIFFUSION_STRATEGIES = ("ancestral", "confidence", "threshold")
 _LEAST_TEMPERATURE = 1e-9  # below it, logits would overflow, and the likeliest token is taken
 
 

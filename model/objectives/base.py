@@ -47,11 +47,7 @@ class Objective(ABC):
     eot_id: int
     learns_edges: bool = True  # whether training shows where documents begin and end
 
-    measure: ClassVar[str]  # what its score is called, for people
-    is_causal: ClassVar[bool]  # the attention pattern of a batch's tokens
-    strategies: ClassVar[tuple[str, ...]]
     fewest_spans: ClassVar[int]  # that a score needs, to average the noise of its masks away
-    fills_gaps: ClassVar[bool] = False
 
     @abstractmethod
     def training_batch(
@@ -70,9 +66,6 @@ class Objective(ABC):
     @abstractmethod
     def answer_batch(self, context: Tensor, answer: Tensor, generator: torch.Generator) -> Batch:
         """Its weighted loss is the answer's negative log-likelihood per token, or a bound on it."""
-
-    @abstractmethod
-    def default_strategy(self, device: torch.device) -> str: ...
 
     @abstractmethod
     def decoder(self, state: Decoding, sampling: Sampling) -> Decoder: ...

@@ -19,7 +19,7 @@ from ..batch import Batch, NoisyStream
 from ..block_attention import BlockLayout
 from ..decode.causal import block_decoder, causal_decoder, speculative_decoder
 from ..decode.queries import Decoder
-from ..decode.sequence import DIFFUSION_STRATEGIES, Decoding, Sampling
+from ..decode.sequence import Decoding, Sampling
 from ..masking import Masking, draw_masks, uniform
 from .base import Rows, Scoring, tensors_of
 from .causal import Causal
@@ -54,8 +54,6 @@ class BlockDiffusion(Causal):
     # The clean stream's share of a target: with nothing visible to its right, and with something.
     distill: tuple[float, float] = (0.0, 0.0)
 
-    measure = "Block bound"
-    strategies = ("causal", "speculative", *DIFFUSION_STRATEGIES)
     fewest_spans = 32
 
     def training_batch(
@@ -161,10 +159,6 @@ class BlockDiffusion(Causal):
             weights.flatten()[scored],
             distilled,
         )
-
-    def default_strategy(self, device: torch.device) -> str:
-        """Both write the same text. On a CPU a pass costs by the token, so drafts do not pay."""
-        return "causal" if device.type == "cpu" else "speculative"
 
     def decoder(self, state: Decoding, sampling: Sampling) -> Decoder:
         if sampling.strategy == "causal":

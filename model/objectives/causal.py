@@ -5,7 +5,6 @@ token of the document before, which has nothing else to predict, so it costs no 
 """
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -14,7 +13,7 @@ from ..attention import Spans
 from ..batch import Batch, cut_spans
 from ..decode.causal import causal_decoder
 from ..decode.queries import Decoder
-from ..decode.sequence import DIFFUSION_STRATEGIES, Decoding, Sampling
+from ..decode.sequence import Decoding, Sampling
 from .base import Objective, Rows, Scoring, tensors_of
 
 
@@ -31,10 +30,6 @@ def causal_batch(
 
 @dataclass(frozen=True, kw_only=True)
 class Causal(Objective):
-    measure = "Exact loss"
-    is_causal = True
-    # With one token at a time, these are all alike.
-    strategies: ClassVar[tuple[str, ...]] = ("causal", *DIFFUSION_STRATEGIES)
     fewest_spans = 1
 
     def training_batch(
@@ -77,9 +72,6 @@ class Causal(Objective):
     def answer_batch(self, context: Tensor, answer: Tensor, generator: torch.Generator) -> Batch:
         tokens = torch.cat([context, answer])
         return self.probe(tokens, len(context), len(tokens))
-
-    def default_strategy(self, device: torch.device) -> str:
-        return "causal"
 
     def decoder(self, state: Decoding, sampling: Sampling) -> Decoder:
         return causal_decoder(state, sampling, self.eot_id)

@@ -10,7 +10,7 @@ from ..attention import Spans
 from ..batch import Batch, cut_spans
 from ..decode.bidirectional import diffusion_decoder
 from ..decode.queries import Decoder
-from ..decode.sequence import DIFFUSION_STRATEGIES, Decoding, Sampling
+from ..decode.sequence import Decoding, Sampling
 from ..masking import Masking, draw_masks, uniform
 from .base import Objective, Rows, Scoring, tensors_of
 
@@ -41,11 +41,7 @@ def diffusion_batch(
 class Diffusion(Objective):
     masking: Masking = Masking()
 
-    measure = "Bound, given each span's length,"
-    is_causal = False
-    strategies = DIFFUSION_STRATEGIES
     fewest_spans = 256
-    fills_gaps = True
 
     def training_batch(
         self, rows: Rows, row_len: int, span: int, generator: torch.Generator
@@ -116,9 +112,6 @@ class Diffusion(Objective):
         return diffusion_batch(
             row.repeat(draws), lengths, self.mask_id, Masking(), generator, maskable.repeat(draws)
         )
-
-    def default_strategy(self, device: torch.device) -> str:
-        return "ancestral"
 
     def decoder(self, state: Decoding, sampling: Sampling) -> Decoder:
         if self.learns_edges and sampling.block_len is None and sampling.steps is None:

@@ -16,6 +16,7 @@ def small_network(seed=0, device=CPU, **changes):
         "n_kv_heads": 2,
         "head_dim": 16,
         "d_ff": 48,
+        "frozen": bool(changes.get("adapter_rank")),
     }
     network = Network.empty(NetworkConfig(VOCAB, MASK, **shape | changes), device)
     generator = torch.Generator().manual_seed(seed)

@@ -10,6 +10,7 @@ from clanker.model.block_attention import BlockLayout
 from clanker.model.decode import causal as decoders
 
 from clanker.model import Batch, BlockDiffusion, Kernels, Runner, Sampling, Spans
+from clanker.recipe.kinds import KINDS
 from tests.support.decoding import finish, state_of
 from tests.support.networks import MASK, few_words_network, small_network
 
@@ -108,7 +109,7 @@ def test_a_block_is_denoised_with_the_logits_that_training_gives_it(adapter_rank
     assert passes == 6
 
 
-@pytest.mark.parametrize("strategy", OBJECTIVE.strategies)
+@pytest.mark.parametrize("strategy", KINDS["block"].strategies)
 def test_a_prompt_decodes_the_same_alone_and_in_a_ragged_batch(strategy):
     network, prompts = few_words_network(adapter_rank=2), [[1, 2, 0], [], [2] * 30]
     together = generate(network, prompts, 11, Sampling(strategy), 16)[0]
