@@ -82,7 +82,7 @@ def _samples(trained: Trained, document: list[int]) -> dict[str, Any]:
         runners = {"ids": gpu_runner(trained.network), "fp32": Runner(trained.network, Kernels())}
         return {
             strategy: {name: new_ids(runner, strategy) for name, runner in runners.items()}
-            for strategy in trained.objective.strategies
+            for strategy in trained.recipe.stages[-1].kind.strategies
         }
 
 

@@ -4,6 +4,7 @@ import torch
 from clanker.devices.decoding_check import checked_runner
 from clanker.devices.kernel_choice import inference_kernels
 from clanker.model import BlockDiffusion, Diffusion, Kernels, Runner, Sampling, Task
+from clanker.recipe.kinds import KINDS
 from tests.support.decoding import finish, state_of
 from tests.support.networks import MASK, small_network
 
@@ -11,7 +12,11 @@ pytestmark = pytest.mark.gpu
 CUDA = torch.device("cuda")
 BLOCKS = BlockDiffusion(mask_id=MASK, eot_id=MASK - 1, block_len=4)
 BOTH_WAYS = Diffusion(mask_id=MASK, eot_id=MASK - 1)
-WAYS = [(objective, name) for objective in (BLOCKS, BOTH_WAYS) for name in objective.strategies]
+WAYS = [
+    (objective, strategy)
+    for name, objective in (("block", BLOCKS), ("diffusion", BOTH_WAYS))
+    for strategy in KINDS[name].strategies
+]
 
 
 def ragged():
