@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from clanker.data.options import PrepOptions, WorkerOptions
-from clanker.devices.probe import probe
 from clanker.evaluation.bound import Bound, eval_set_for
 from clanker.evaluation.options import DEFAULT_TOKENS
 from clanker.evaluation.text import Text
@@ -17,11 +16,9 @@ from clanker.inference.generation import Generation, Request
 from clanker.inference.loaded_model import LoadedModel
 from clanker.inference.options import DEFAULT_ANSWER_TOKENS, DEFAULT_NEW_TOKENS, SamplingOptions
 from clanker.options import checked
-from clanker.runs.given_data import GivenData
+from clanker.runs.given_data import request_for
 from clanker.runs.options import TrainOptions
-from clanker.runs.request import SessionRequest
 from clanker.runs.status import Status, read_status
-from clanker.storage.run import RunFolder
 from clanker.training import command
 from clanker.training.ranks import Ranks
 from clanker.watching.step_report import StepReport
@@ -127,15 +124,8 @@ def train(
     `on_step` is called after each step, on rank 0. If it returns False, the session saves and ends.
     Returns the run's status, as `clanker status` shows it. Ranks other than 0 return None.
     """
-    chosen, data = checked(TrainOptions, options), Path(data_dir)
-    request = SessionRequest(
-        options=chosen,
-        folder=RunFolder(Path(ckpt_dir)),
-        data=GivenData(data),
-        gpus=probe(chosen.session.device),
-        deadline=chosen.session.ends_at(time.time()),
-        data_dir=data,
-    )
+    chosen = checked(TrainOptions, options)
+    request = request_for(chosen, Path(ckpt_dir), Path(data_dir), time.time())
     if command.train(request, on_step):
         raise KeyboardInterrupt
     return read_status(request.folder) if Ranks.from_environment().leads else None

@@ -1,6 +1,8 @@
 """The ways a command ends early. Each carries one message for the user, and its exit code."""
 
 import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -21,9 +23,18 @@ class DamagedError(UsageError):
 
 
 class OutOfTimeError(ClankerError):
-    """The time box ended before training began. The same command goes on from there."""
+    """The time box ended before training began. The same command resumes from there."""
 
     exit_code = 0
+
+
+@contextmanager
+def unreadable_as(kind: type[UsageError], name: object = None) -> Iterator[None]:
+    """Raise `kind` for a file that cannot be read. `name` stands for the file in the message."""
+    try:
+        yield
+    except OSError as error:
+        raise kind(f"{name or error.filename} cannot be read: {error.strerror}.") from None
 
 
 def import_extra(module: str, extra: str, wanted_by: str) -> Any:

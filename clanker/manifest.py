@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from clanker.errors import DamagedError, UsageError
+from clanker.errors import DamagedError, UsageError, unreadable_as
 from clanker.hashes import sha256_of_file, sha256_of_table
 from clanker.tables import from_table, to_table
 
@@ -69,10 +69,8 @@ def write_manifest(path: Path, record: object, format_version: int) -> None:
 
 
 def read_manifest(path: Path, cls: type[T], format_version: int) -> T:
-    try:
+    with unreadable_as(DamagedError, path):
         content = path.read_bytes()
-    except OSError as error:
-        raise DamagedError(f"{path} cannot be read: {error.strerror}.") from None
     return decode_manifest(content, cls, format_version, str(path))
 
 
@@ -89,11 +87,9 @@ def _verify_file(folder: Path, name: str, record: FileRecord) -> None:
     path = folder / name
     if path.name != name:
         raise DamagedError(f"The manifest in {folder} lists {name!r}, which is outside it.")
-    try:
+    with unreadable_as(DamagedError, path):
         size_bytes = path.stat().st_size
         if size_bytes != record.size_bytes:
             raise DamagedError(f"{path} has {size_bytes} bytes instead of {record.size_bytes}.")
         if sha256_of_file(path) != record.sha256:
             raise DamagedError(f"{path} was changed or damaged: its SHA-256 is not the one saved.")
-    except OSError as error:
-        raise DamagedError(f"{path} cannot be read: {error.strerror}.") from None

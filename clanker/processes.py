@@ -154,8 +154,8 @@ def supervise(
             is_late = now - in_box_at > Overrun.KILL or now - failed_at > _FAILURE_GRACE_SECONDS
             for child in alive:
                 ran_at[child] = ran_at[child] if _is_stopped(child) else now
-                patience = 1.0 if failure or now - in_box_at > Overrun.ABANDON else stall_seconds
-                if is_late or now - ran_at[child] > patience:
+                timeout = 1.0 if failure or now - in_box_at > Overrun.ABANDON else stall_seconds
+                if is_late or now - ran_at[child] > timeout:
                     child.kill()
                     log.error("Process %d has hung, and is killed.", child.pid)
                     failure = failure or ClankerError.exit_code

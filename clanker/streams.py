@@ -5,7 +5,7 @@ import os
 import select
 import sys
 
-_PATIENCE_SECONDS = 2.0
+_TIMEOUT_SECONDS = 2.0
 _CHUNK_BYTES = 256  # a terminal or a pipe that is ready takes this much without blocking
 
 
@@ -39,7 +39,7 @@ class _LossyStream(io.TextIOBase):
         return len(text)
 
     def _is_ready(self) -> bool:
-        seconds = 0 if self.is_dropping else _PATIENCE_SECONDS
+        seconds = 0 if self.is_dropping else _TIMEOUT_SECONDS
         return os.name != "posix" or bool(select.select([], [self._descriptor], [], seconds)[1])
 
 

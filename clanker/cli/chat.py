@@ -24,7 +24,7 @@ _HELP = "Type a message. /new starts over, and /exit or Ctrl-D ends.\n"
 class ChatOptions:
     system: str | None = option("A system message.", if_unset="the template's own", metavar="TEXT")
     max_new_tokens: int = option(
-        "The most tokens in an answer.", COUNT, default=DEFAULT_ANSWER_TOKENS
+        "Maximum tokens in an answer.", COUNT, default=DEFAULT_ANSWER_TOKENS
     )
 
 
@@ -47,7 +47,7 @@ def command(
 
     model = LoadedModel(files, device.device, device.compiled)
     model.require_chat()
-    generator, most = model.generator(), options.max_new_tokens
+    generator, limit = model.generator(), options.max_new_tokens
     generator.sampling(sampling)  # a strategy that it lacks is refused before the first message
     if sampling.seed is None:
         sampling = replace(sampling, seed=secrets.randbits(63))
@@ -57,14 +57,14 @@ def command(
         if line == "/new":
             turns = []
             continue
-        turns = _fitted(model, opening, [*turns, {"role": "user", "content": line}])
+        turns = _truncated(model, opening, [*turns, {"role": "user", "content": line}])
         with live_text(sys.stdout.isatty(), new_only=True) as watch:
             (answer,) = generator.run(
-                [model.answer(opening + turns, most, number)], sampling, watch
+                [model.answer(opening + turns, limit, number)], sampling, watch
             )
         print(printable(answer.text), end="\n\n", flush=True)
         if answer.finish_reason == "length":
-            log.info("The answer was cut at --max-new-tokens, %d.", most)
+            log.info("The answer was cut at --max-new-tokens, %d.", limit)
         turns.append({"role": "assistant", "content": answer.text})
 
 
@@ -82,7 +82,7 @@ def _lines() -> Iterator[str]:
                 yield line
 
 
-def _fitted(model: "LoadedModel", opening: list[Message], turns: list[Message]) -> list[Message]:
+def _truncated(model: "LoadedModel", opening: list[Message], turns: list[Message]) -> list[Message]:
     """Less the oldest exchanges, while they leave under a quarter of the context for an answer."""
     kept = turns
     while len(kept) > 1 and len(model.chat_ids(opening + kept)) > 0.75 * model.files.window:

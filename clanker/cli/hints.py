@@ -28,7 +28,7 @@ _COMMANDS = {
     "generate": "clanker sample MODEL",
     "list": "clanker runs",
 }
-_RESUMING = "The command that started a run also goes on with it."
+_RESUMING = "The command that started a run also resumes it."
 _EXTRA_ARGUMENTS = {
     "sweep": "Separate the values with commas, as in --lr-scale 0.5,1,2.",
     "sample": "Give the text with --prompt.",

@@ -55,7 +55,7 @@ def command(data: str, options: InspectOptions, output: OutputOptions) -> None:
                 print(printable(f"\n--- {split}, {_in_words(document, tokenizer)}"))
 
 
-def _runs(document: "Rows", tokenizer: "Tokenizer", stop: int) -> list[tuple[bool, str]]:
+def _spans(document: "Rows", tokenizer: "Tokenizer", stop: int) -> list[tuple[bool, str]]:
     """The first `stop` tokens as stretches of text, each after whether it is scored."""
     pairs = zip(document.scored[:stop].tolist(), document.tokens[:stop].tolist(), strict=True)
     return [
@@ -67,7 +67,7 @@ def _runs(document: "Rows", tokenizer: "Tokenizer", stop: int) -> list[tuple[boo
 def _as_table(document: "Rows", tokenizer: "Tokenizer") -> Table:
     table = {"tokens": len(document.tokens), "text": tokenizer.decode(document.tokens[:-1])}
     if not document.scored.all():
-        answers = [text for scored, text in _runs(document, tokenizer, -1) if scored]
+        answers = [text for scored, text in _spans(document, tokenizer, -1) if scored]
         table |= {"scored_tokens": int(document.scored.sum()), "scored": answers}
     return table
 
@@ -80,6 +80,6 @@ def _in_words(document: "Rows", tokenizer: "Tokenizer") -> str:
     else:
         shown = int(document.scored.argmax()) + _SHOWN_TOKENS
         about = f", of which the {int(document.scored.sum()):,} within ⟦ ⟧ are scored"
-        runs = _runs(document, tokenizer, shown)
-        text = "".join(f"⟦{text}⟧" if scored else text for scored, text in runs)
+        spans = _spans(document, tokenizer, shown)
+        text = "".join(f"⟦{text}⟧" if scored else text for scored, text in spans)
     return f"{count:,} tokens{about} ---\n{text}{' [...]' if count > shown else ''}"

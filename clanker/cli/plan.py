@@ -6,7 +6,7 @@ from pathlib import Path
 from clanker.cli.subcommand import OutputOptions, command_of, print_json
 from clanker.data.folder import DataFolder, DataMeta
 from clanker.data.options import PrepOptions
-from clanker.data.stored_options import StoredOptions
+from clanker.data.stored_options import DEFAULT_SCALE, StoredOptions
 from clanker.devices.cards import DEFAULT_GPU, name_on_modal, parse_gpu
 from clanker.errors import UsageError
 from clanker.log import printable
@@ -14,14 +14,13 @@ from clanker.options import PATH, POSITIVE, Lines, flag_name, given, option
 from clanker.planning import render
 from clanker.planning.advice import advise, best_of
 from clanker.planning.command_line import Commands, Launcher
+from clanker.planning.dataset import estimate_tokens, long_document_warning
 from clanker.planning.estimate import Machine, Plan, budget_for
 from clanker.planning.instructions import command_table, describe_advice, describe_commands
-from clanker.planning.long_data import shortage
 from clanker.planning.measured import find_speed
 from clanker.planning.modal_hardware import MOST_HOURS, Hardware
 from clanker.planning.parents import PARENTS, KnownParent
 from clanker.planning.quote import Venue, quote_for
-from clanker.planning.source_size import estimate_tokens
 from clanker.recipe.budget import Budget
 from clanker.recipe.builtin import NAMES
 from clanker.recipe.options import DEFAULT_HOURS, BudgetOptions, RecipeOptions
@@ -35,12 +34,12 @@ from clanker.tables import Table
 @dataclass(frozen=True)
 class PlanOptions:
     dollars: float | None = option(
-        "The most to spend, on the run and its trials together.", POSITIVE
+        "The spending limit, for the run and its trials together.", POSITIVE
     )
-    gpu: str = option("The card, such as RTX4090; H100:8 is eight.", default=DEFAULT_GPU)
+    gpu: str = option("The GPU, such as RTX4090; H100:8 is eight.", default=DEFAULT_GPU)
     hours: float = option("A session's length.", POSITIVE, default=DEFAULT_HOURS)
     dollars_per_hour: float | None = option(
-        "The price of a box that you rent.", POSITIVE, if_unset="Modal's, or a typical one"
+        "The price of a machine that you rent.", POSITIVE, if_unset="Modal's, or a typical one"
     )
     source: tuple[str, ...] | None = option(
         "Your text, as a launcher takes it. Repeatable.",
@@ -50,7 +49,7 @@ class PlanOptions:
         multiple=True,
     )
     scale: float | None = option(
-        "Training tokens that you have, in billions.", POSITIVE, if_unset="4"
+        "Training tokens that you have, in billions.", POSITIVE, if_unset=f"{DEFAULT_SCALE:g}"
     )
     data_dir: Path | None = option("Plan for this prepared data.", PATH)
     runs_root: Path = option(
@@ -107,13 +106,13 @@ def command(
 ) -> None:
     """Estimate what a budget buys. Without --size, say how best to spend it."""
     planner = _planner(asked, length, options)
-    meta, hours = planner.meta, planner.venue.session_hours
+    meta, hours = planner.meta, options.hours
     plan, sizes = planner.plan(asked, _parent(asked.init_from)), []
     if _suits_every_size(asked):
         names = [name for name, size in SIZES.items() if size.needs_gpu]
         sizes = [planner.plan(replace(asked, size=name)) for name in names]
     best = best_of(sizes).recipe.size if sizes and plan.budget.unit == "hours" else None
-    warning = shortage(plan.recipe, meta) if meta else None
+    warning = long_document_warning(plan.recipe, meta) if meta else None
     if asked.size is None and sizes:
         table, text, ending = _comparison(planner, sizes, asked)
     else:
@@ -121,7 +120,7 @@ def command(
         commands = planner.commands(plan, named) if plan.fits else None
         table = render.as_table(plan, hours) | command_table(commands)
         text = render.long_form(plan, hours)
-        ending = "It needs a larger card, a smaller --size or a smaller --seq-len."
+        ending = "It needs a larger GPU, a smaller --size or a smaller --seq-len."
         if commands:
             ending = describe_commands(plan, commands)
         if best and best != plan.recipe.size:
@@ -177,10 +176,7 @@ def _comparison(
     planner: _Planner, sizes: list[Plan], asked: RecipeOptions
 ) -> tuple[Table, str, str]:
     """The sizes beside a conversion: for JSON, in words, and the advice."""
-    converting, hours = (
-        RecipeOptions(recipe="convert", seed=asked.seed),
-        planner.venue.session_hours,
-    )
+    converting, hours = RecipeOptions(recipe="convert", seed=asked.seed), planner.options.hours
     advice = advise(sizes, [planner.plan(converting, parent) for parent in PARENTS])
 
     def commands_for(plan: Plan) -> Commands:

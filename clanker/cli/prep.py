@@ -21,7 +21,7 @@ class Destination:
     example="clanker prep --out-dir data/books --source books/ --vocab-size 8192",
 )
 def command(destination: Destination, options: PrepOptions, workers: WorkerOptions) -> None:
-    """Turn text into a tokenizer and token shards. An interrupted prep goes on where it stopped."""
+    """Turn text into a tokenizer and token shards. An interrupted prep resumes where it stopped."""
     from clanker.prep.prepare import PrepJob, prepare
     from clanker.prep.summary import describe, warn_if_short
 

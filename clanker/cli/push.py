@@ -23,14 +23,14 @@ def command(run: str, options: MirrorOptions) -> None:
     if not folder.checkpoints():
         raise UsageError(f"{run} is not a run with a checkpoint.")
     if options.prefer == "mirror":
-        raise UsageError("push sends the disk's side. To take the mirror's, train with that flag.")
+        raise UsageError("push uploads the local copy. To keep the mirror's, train with that flag.")
     with folder.lock():
         with open_history(folder, options) as history:
             record, checkpoint = history.record, folder.newest_good()
             if record is None or (target := history.target_for(record)) is None:
                 raise UsageError(f"{run} has no mirror. Name one with --hf-repo you/name.")
             if checkpoint is None:
-                raise UsageError(f"No checkpoint of {run} is whole.")
+                raise UsageError(f"No checkpoint of {run} is intact.")
             if history.newest and history.newest.id != folder.checkpoints()[0].record.id:
                 print(
                     f"The mirror is ahead, at step {history.newest.counters.step}: nothing to send."

@@ -38,10 +38,10 @@ class PromptOptions:
         "End a sample before this text. Repeatable.", Lines(), multiple=True, metavar="TEXT"
     )
     infill: bool | None = flag("Fill the prompt's gaps instead: <|mask:8|> is eight tokens.")
-    max_new_tokens: int = option("The most tokens to add.", COUNT, default=DEFAULT_NEW_TOKENS)
+    max_new_tokens: int = option("Maximum tokens to generate.", COUNT, default=DEFAULT_NEW_TOKENS)
     samples: int = option("Samples for each prompt.", COUNT, default=1)
     context: int | None = option(
-        "The most tokens that the model sees at once.", COUNT, if_unset="what it was trained for"
+        "The context length, in tokens.", COUNT, if_unset="what it was trained for"
     )
 
 

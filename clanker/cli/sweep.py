@@ -24,7 +24,7 @@ def command(
 ) -> int:
     """Train a short pilot for each of the given values, and name the best.
 
-    The same command goes on with a sweep that was stopped.
+    The same command resumes a sweep that was stopped.
     """
     from clanker.sweeps.local_trainer import LocalTrainer
     from clanker.sweeps.sweep import Sweep

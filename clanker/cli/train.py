@@ -24,23 +24,11 @@ class Folders:
 )
 def command(folders: Folders, options: TrainOptions) -> int:
     """Train for one session on prepared data. The same command starts a run and continues it."""
-    from clanker.devices.probe import probe
-    from clanker.runs.given_data import GivenData
-    from clanker.runs.request import SessionRequest
-    from clanker.storage.run import RunFolder
+    from clanker.runs.given_data import request_for
     from clanker.training.command import detach_from_torchrun, train
 
     protect_output()
     deadline = options.session.ends_at(_STARTED)
     arguments = [*to_arguments(folders), *to_arguments(options)]
     detach_from_torchrun(arguments, deadline, options.session.stall_seconds())
-    request = SessionRequest(
-        options=options,
-        folder=RunFolder(folders.ckpt_dir),
-        data=GivenData(folders.data_dir),
-        gpus=probe(options.session.device),
-        deadline=deadline,
-        data_dir=folders.data_dir,
-        started=_STARTED,
-    )
-    return train(request)
+    return train(request_for(options, folders.ckpt_dir, folders.data_dir, _STARTED))

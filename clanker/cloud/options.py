@@ -12,7 +12,7 @@ from clanker.sizes import DEFAULT_SIZE
 class CloudOptions:
     gpu: str = option("The card; H100:8 trains on eight.", default=DEFAULT_GPU)
     max_dollars: float | None = option(
-        "The most that the whole run may cost, over all its sessions. Remembered.", POSITIVE
+        "The spending limit of the whole run, over all its sessions. Remembered.", POSITIVE
     )
     secret: str | None = option(
         "A Modal secret that holds HF_TOKEN, and WANDB_API_KEY if need be.",

@@ -1,7 +1,7 @@
 """Conversations to ids, and to the record of which ids are the assistant's.
 
 A marker is a special token that a template writes. Only the template may write one, so each of its
-markers is replaced by a stand-in, a random word that the tokenizer knows as an added token. The
+markers is replaced by a placeholder, a random word that the tokenizer knows as an added token. The
 text is then encoded whole, with special tokens off: the ids are those of `transformers`, and a
 marker that a message spells stays text.
 """
@@ -24,14 +24,14 @@ from clanker.data.tokenizer import Tokenizer, whole_characters
 from clanker.errors import UsageError
 
 _SECRET = secrets.token_hex(6)  # no text can spell what is made from it
-_STAND_IN = re.compile(rf"\[{_SECRET}:\d+\]")
+_PLACEHOLDER = re.compile(rf"\[{_SECRET}:\d+\]")
 _BREAK = f"({_SECRET}:break)"  # inside a marker that a message spells, while the template runs
 _BEGIN, _END = f"({_SECRET}:begin)", f"({_SECRET}:end)"  # around an answer, to find it again
 
 
 @dataclass(frozen=True)
 class Rendered:
-    text: str  # with stand-ins for its markers
+    text: str  # with placeholders for its markers
     answers: list[tuple[int, int]]  # the characters that are scored
 
 
@@ -43,8 +43,8 @@ class ChatEncoder:
             for id_, token in tokenizer.added_tokens.items()
             if token.special or id_ in tokenizer.control_ids or _is_marker(token.content, chat)
         }
-        self._stand_ins = {token.content: f"[{_SECRET}:{id_}]" for id_, token in markers.items()}
-        longest_first = sorted(self._stand_ins, key=len, reverse=True)
+        self._placeholders = {token.content: f"[{_SECRET}:{id_}]" for id_, token in markers.items()}
+        longest_first = sorted(self._placeholders, key=len, reverse=True)
         self._marker = re.compile("|".join(map(re.escape, longest_first)))
         self._backend = tokenizer.copy_backend()
         self._backend.post_processor = None  # it may trim the offsets
@@ -53,7 +53,7 @@ class ChatEncoder:
         self._backend.add_tokens(
             [
                 tokenizers.AddedToken(
-                    self._stand_ins[token.content],
+                    self._placeholders[token.content],
                     lstrip=token.lstrip,
                     rstrip=token.rstrip,
                     normalized=token.normalized,
@@ -62,13 +62,13 @@ class ChatEncoder:
             ]
         )
         self._marker_ids = {
-            self._backend.token_to_id(self._stand_ins[token.content]): id_
+            self._backend.token_to_id(self._placeholders[token.content]): id_
             for id_, token in markers.items()
         }
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:
-        ends = (self._end_of_turn, self._stand_ins.get(self.format.eos_token or ""))
+        ends = (self._end_of_turn, self._placeholders.get(self.format.eos_token or ""))
         ids = {self._marker_ids[self._backend.token_to_id(end)] for end in ends if end}
         return frozenset(ids | {self._tokenizer.eot_id})
 
@@ -106,7 +106,8 @@ class ChatEncoder:
 
     def _render(self, messages: Sequence[Message], add_generation_prompt: bool) -> str:
         text = self._template.render(messages, add_generation_prompt)
-        return self._marker.sub(lambda match: self._stand_ins[match[0]], text).replace(_BREAK, "")
+        text = self._marker.sub(lambda match: self._placeholders[match[0]], text)
+        return text.replace(_BREAK, "")
 
     def _find_answers(self, text: str, before_ends: list[str]) -> list[tuple[int, int]]:
         """An answer runs from where generation would begin through the marker that ends it."""
@@ -117,7 +118,7 @@ class ChatEncoder:
             end = done + len(part) - len(found)
             if self._opening and (at := text.rfind(self._opening, done, start)) >= 0:
                 start = at + len(self._opening)
-            closing = _STAND_IN.search(text, end)
+            closing = _PLACEHOLDER.search(text, end)
             if closing is None or text[end : closing.start()].strip():
                 raise UsageError("The chat template ends an answer with no special token.")
             answers.append((start, closing.end()))
@@ -136,12 +137,12 @@ class ChatEncoder:
     def _opening(self) -> str:
         """What stands just before generation begins, from its last marker on."""
         shared = os.path.commonprefix(self._example)  # noqa: RUF071
-        starts = [match.start() for match in _STAND_IN.finditer(shared)]
+        starts = [match.start() for match in _PLACEHOLDER.finditer(shared)]
         return shared[max(starts, default=0) :]
 
     @cached_property
     def _end_of_turn(self) -> str | None:
-        match = _STAND_IN.search(self._example[1].rpartition(_END)[2])
+        match = _PLACEHOLDER.search(self._example[1].rpartition(_END)[2])
         return match[0] if match else None
 
     def _scored_ids(

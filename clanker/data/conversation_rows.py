@@ -1,7 +1,7 @@
 """Where a stream with conversations is cut into rows, so that answers stay with their prompts.
 
 1. A conversation that fits a row is never cut. If the row has no room left for it, it begins the
-   next, and unscored filler completes the row. Plain text is cut anywhere.
+   next, and unscored padding completes the row. Plain text is cut anywhere.
 2. A longer conversation gets rows of its own, each ending after the last answer that fits.
 3. Where a prompt and its answer exceed a row, the prompt's start is left out, down to half a row
    of it. What is left of the answer goes on in the next row.
@@ -34,13 +34,13 @@ class ConversationRows:
             cuts.append(np.fromiter(self._cut(edges, is_conversation.tolist()), (np.int64, 2)))
             offset = edges[-1]
         self._cuts = np.concatenate(cuts)  # [rows, 2]: where each starts and stops in the stream
-        self._filler_id = stream.read(len(stream) - 1, 1).tokens[0]  # end-of-text
+        self._padding_id = stream.read(len(stream) - 1, 1).tokens[0]  # end-of-text
 
     def __len__(self) -> int:
         return len(self._cuts)
 
     @property
-    def filler_share(self) -> float:
+    def padding_share(self) -> float:
         return 1 - int(np.diff(self._cuts).sum()) / (len(self) * self._row_len)
 
     def read(self, index: int) -> Rows:
@@ -48,8 +48,8 @@ class ConversationRows:
         rows, room = self._stream.read(start, stop - start), self._row_len - (stop - start)
         if not room:
             return rows
-        filler = Rows(np.full(room, self._filler_id), np.array([room]), np.zeros(room, bool))
-        return Rows.join([rows, filler])
+        padding = Rows(np.full(room, self._padding_id), np.array([room]), np.zeros(room, bool))
+        return Rows.join([rows, padding])
 
     def _cut(self, edges: list[int], is_conversation: list[bool]) -> Iterator[tuple[int, int]]:
         """The rows of one shard. `edges` are its documents' starts, and then its end."""
@@ -92,11 +92,11 @@ def conversation_rows(stream: TokenStream | LongDocuments, row_len: int) -> Conv
     rows = ConversationRows(stream, row_len)
     log.info(
         "%s of %s conversations are longer than a row of %s tokens, and are cut between turns "
-        "where that is possible. An epoch is %s rows, of which %s is filler.",
+        "where that is possible. An epoch is %s rows, of which %s is padding.",
         f"{rows.too_long:,}",
         f"{rows.conversations:,}",
         f"{row_len:,}",
         f"{len(rows):,}",
-        f"{rows.filler_share:.0%}",
+        f"{rows.padding_share:.0%}",
     )
     return rows

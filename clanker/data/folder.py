@@ -68,7 +68,7 @@ class DataFolder:
             raise UsageError(
                 f"{path} has no {META_FILE}, so it is not a finished data folder. "
                 "If it holds your text, give it to `clanker prep` as --source, with another "
-                "--out-dir. If a prep was interrupted, the same command goes on with it."
+                "--out-dir. If a prep was interrupted, the same command resumes it."
             )
         return cls(path, read_manifest(path / META_FILE, DataMeta, DATA_FORMAT))
 

@@ -7,11 +7,12 @@ import click
 
 from clanker.data.stored_options import CURRENT_RULES, DEFAULT_SCALE, StoredOptions
 from clanker.options import COUNT, POSITIVE, Lines, flag, option
+from clanker.sizes import DEFAULT_SIZE, SIZES
 
 DEFAULT_SOURCE = "hf:HuggingFaceFW/fineweb-edu:sample-10BT"
-LEAST_LONG_SHARE = 0.05  # of the tokens, that a long-context stage draws on
+MIN_LONG_SHARE = 0.05  # of the tokens, that a long-context stage draws on
 BUILTIN_SOURCE = "builtin:python"
-DEFAULT_VOCAB_SIZE = 65_536
+DEFAULT_VOCAB_SIZE = SIZES[DEFAULT_SIZE].vocab_size
 
 
 @dataclass(frozen=True)
@@ -35,12 +36,12 @@ class PrepOptions:
         "Validation text.", if_unset="held out of the training text", metavar="SRC"
     )
     scale: float | None = option(
-        "The most training tokens to prepare, in billions.", POSITIVE, if_unset=f"{DEFAULT_SCALE:g}"
+        "Maximum training tokens to prepare, in billions.", POSITIVE, if_unset=f"{DEFAULT_SCALE:g}"
     )
     vocab_size: int | None = option(
-        "Entries of the tokenizer to train, special tokens included.",
+        "Vocabulary size of the tokenizer to train, special tokens included.",
         COUNT,
-        if_unset=f"{DEFAULT_VOCAB_SIZE}; 4096 for tiny",
+        if_unset=f"{DEFAULT_VOCAB_SIZE}; {SIZES['tiny'].vocab_size} for tiny",
     )
     tokenizer: str | None = option(
         "Use this tokenizer instead of training one.", metavar="FILE_OR_HUB_ID"
@@ -102,4 +103,4 @@ class PrepOptions:
 class WorkerOptions:
     HEADING = "Data"
 
-    workers: int | None = option("Cores that tokenize.", COUNT, if_unset="all")
+    workers: int | None = option("CPU cores to tokenize on.", COUNT, if_unset="all")

@@ -15,14 +15,11 @@ class Rows:
     scored: np.ndarray  # [tokens], bool: false for what is only context, such as a prompt
 
     @classmethod
-    def plain(cls, tokens: np.ndarray, lengths: np.ndarray) -> "Rows":
-        """Text in which every token is scored."""
-        return cls(tokens.astype(np.int64), lengths.astype(np.int64), np.ones(len(tokens), bool))
-
-    @classmethod
     def of_documents(cls, documents: Iterable[np.ndarray]) -> "Rows":
+        """Text in which every token is scored."""
         arrays = list(documents)
-        return cls.plain(np.concatenate(arrays), np.array([len(array) for array in arrays]))
+        tokens, lengths = np.concatenate(arrays).astype(np.int64), list(map(len, arrays))
+        return cls(tokens, np.array(lengths, np.int64), np.ones(len(tokens), bool))
 
     @classmethod
     def join(cls, parts: Iterable["Rows"]) -> "Rows":

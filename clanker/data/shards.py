@@ -19,14 +19,10 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from clanker.data.rows import Rows
+from clanker.data.stored_options import token_bytes
 
 BLOCK_DOCUMENTS = 256  # a shard's index has an entry for each block of so many documents
 _DTYPES = {"U8": "u1", "U16": "<u2", "U32": "<u4", "I64": "<i8"}
-
-
-def token_dtype(vocab_size: int) -> np.dtype:
-    """The narrowest type that holds the top id."""
-    return np.dtype(np.uint16 if vocab_size <= 2**16 else np.uint32)
 
 
 def write_shard(
@@ -39,7 +35,7 @@ def write_shard(
     if int(tokens.max()) >= vocab_size or int(lengths.sum()) != len(tokens):
         raise ValueError(f"The tokens of {path} do not fit its vocabulary or its lengths.")
     arrays = {
-        "tokens": np.ascontiguousarray(tokens, token_dtype(vocab_size)),
+        "tokens": np.ascontiguousarray(tokens, f"u{token_bytes(vocab_size)}"),
         "lengths": np.ascontiguousarray(lengths, np.int64),
     }
     if scored is not None and not scored.all():

@@ -9,6 +9,11 @@ DEFAULT_SCALE = 4.0
 CURRENT_RULES = 2
 
 
+def token_bytes(vocab_size: int) -> int:
+    """The width of an id in a shard."""
+    return 2 if vocab_size <= 2**16 else 4
+
+
 @dataclass(frozen=True)
 class StoredOptions:
     """Everything that decides a data folder's bytes. The worker count is not among them."""

@@ -12,8 +12,8 @@ import numpy as np
 from clanker.data.tokenizer import Tokenizer
 
 _WINDOWS, _WINDOW_CHARS = 50, 1000
-_MOST_COUNTED_CHARS = 4_000_000
-_LEAST_SHARE = 0.002
+_MAX_COUNTED_CHARS = 4_000_000
+_MIN_SHARE = 0.002
 _EXAMPLE_CHARS = 60
 
 
@@ -23,7 +23,7 @@ def loss_warning(tokenizer: Tokenizer, texts: Sequence[str]) -> str | None:
     losses = [_lost(tokenizer, window) for window in windows]
     lost = sum(losses, Counter[str]())
     share = _size_bytes(lost) / max(sum(len(window.encode()) for window in windows), 1)
-    if share < _LEAST_SHARE:
+    if share < _MIN_SHARE:
         return None
     worst = windows[int(np.argmax(list(map(_size_bytes, losses))))]
     parts = (worst[at : at + _EXAMPLE_CHARS] for at in range(0, len(worst), _EXAMPLE_CHARS))
@@ -47,7 +47,7 @@ def text_bytes_scale(tokenizer: Tokenizer, texts: Sequence[str]) -> float:
 
     if ratio(_windows(texts, _WINDOWS, _WINDOW_CHARS)) == 1:
         return 1.0
-    return ratio(_windows(texts, _MOST_COUNTED_CHARS // 20_000, 20_000))
+    return ratio(_windows(texts, _MAX_COUNTED_CHARS // 20_000, 20_000))
 
 
 def own_byte_lengths(tokenizer: Tokenizer, texts: Sequence[str]) -> np.ndarray:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from clanker.errors import DamagedError
+from clanker.errors import DamagedError, unreadable_as
 
 EOT_TOKEN = "<|endoftext|>"
 MASK_TOKEN = "<|mask|>"
@@ -54,16 +54,15 @@ class Tokenizer:
                 f"{where} lacks {EOT_TOKEN} or {MASK_TOKEN}. `clanker prep --tokenizer` adds them."
             )
         self.definition = definition
+        self.added_tokens = self._backend.get_added_tokens_decoder()
         self.eot_id: int = eot_id
         self.mask_id: int = mask_id
         self.vocab_size: int = max(self._backend.get_vocab().values()) + 1
 
     @classmethod
     def load(cls, path: Path) -> "Tokenizer":
-        try:
+        with unreadable_as(DamagedError, path):
             return cls(path.read_bytes().decode("utf-8-sig", errors="replace"), str(path))
-        except OSError as error:
-            raise DamagedError(f"{path} cannot be read: {error.strerror}.") from None
 
     def encode(self, text: str) -> list[int]:
         """No end-of-text is added. Half a surrogate pair is read as U+FFFD."""
@@ -81,20 +80,15 @@ class Tokenizer:
     def byte_lengths(self) -> np.ndarray:
         """For each id, the UTF-8 bytes of text that it stands for: 0 for a special token."""
         lengths = np.zeros(self.vocab_size, np.int64)
-        added = self._backend.get_added_tokens_decoder()
         byte_level = '"ByteLevel"' in json.dumps(self._table["pre_tokenizer"])
         for token, id_ in self._backend.get_vocab().items():
-            if id_ in added:
+            if id_ in self.added_tokens:
                 lengths[id_] = 0 if id_ in self.control_ids else len(token.encode())
             else:
                 lengths[id_] = len(token) if byte_level else self._piece_bytes(token)
         if self.unknown_id is not None:
             lengths[self.unknown_id] = 0
         return lengths
-
-    @cached_property
-    def added_tokens(self) -> dict[int, tokenizers.AddedToken]:
-        return self._backend.get_added_tokens_decoder()
 
     def copy_backend(self) -> tokenizers.Tokenizer:
         """A `tokenizers` object with this one's settings, for the caller to change."""
@@ -113,8 +107,7 @@ class Tokenizer:
     @cached_property
     def control_ids(self) -> frozenset[int]:
         """The ids that no text encodes to."""
-        added = self._backend.get_added_tokens_decoder()
-        special = {id_ for id_, token in added.items() if token.special}
+        special = {id_ for id_, token in self.added_tokens.items() if token.special}
         return frozenset(special - {self.unknown_id} | {self.eot_id, self.mask_id})
 
     @cached_property

@@ -34,7 +34,7 @@ class EvalOptions:
         metavar="F",
     )
     seq_len: int | None = option("The context, in tokens.", COUNT, if_unset="the model's")
-    max_tokens: int = option("The most tokens to score.", COUNT, default=DEFAULT_TOKENS)
+    max_tokens: int = option("Maximum tokens to score.", COUNT, default=DEFAULT_TOKENS)
     against: str | None = option("Compare with this model, on the same masks.", metavar="MODEL")
     lengths: str | None = option(
         "Score by context length instead, with pass-key retrieval.", metavar="N,N,..."
@@ -42,7 +42,7 @@ class EvalOptions:
     plot: Path | None = option("With --lengths, write a page with a plot and a heat map.", PATH)
     tasks: str | None = option("Run these lm-evaluation-harness tasks instead.", metavar="A,B,...")
     task_dir: Path | None = option("A folder of your own task files.", PATH)
-    limit: int | None = option("The most examples of a task.", COUNT, if_unset="all")
+    limit: int | None = option("Maximum examples of a task.", COUNT, if_unset="all")
     shots: int | None = option("Examples in a task's prompt.", WholeNumber(0), if_unset="its own")
     chat: bool | None = flag("Put the tasks' prompts in the model's chat template.")
     judge: str | None = option(

@@ -16,8 +16,8 @@ class SamplingOptions:
     HEADING = "Decoding"
 
     strategy: str | None = option(
-        "By diffusion: in random order, the surest first, or all above --threshold. A block model "
-        "also writes left to right, one token a pass or speculatively.",
+        "By diffusion: in random order, the most confident first, or all above --threshold. A "
+        "block model also writes left to right, one token a pass or speculatively.",
         click.Choice(["ancestral", "confidence", "threshold", "causal", "speculative"]),
         if_unset="ancestral; for a block model speculative, or causal on a CPU",
     )
@@ -25,13 +25,15 @@ class SamplingOptions:
         "Tokens that are denoised or drafted together.", COUNT, if_unset="32; a block model's own"
     )
     steps: int | None = option(
-        "The most steps for a block, when decoding by diffusion.",
+        "Maximum steps for a block, when decoding by diffusion.",
         COUNT,
         if_unset="one a token",
         envvar=["CLANKER_SAMPLE_STEPS", "CLANKER_STEPS"],  # the second is also a run's budget
         show_envvar=True,
     )
-    threshold: float = option("The probability that counts as sure.", _SHARE, default=0.9)
+    threshold: float = option(
+        "The confidence above which tokens are unmasked.", _SHARE, default=0.9
+    )
     temperature: float = option("0 takes the likeliest token.", FiniteRange(min=0), default=0.8)
     top_k: int | None = option("Draw from this many likeliest tokens.", COUNT, if_unset="all")
     top_p: float = option(

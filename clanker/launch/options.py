@@ -41,7 +41,7 @@ class MachineOptions:
     plan_for: str | None = option("", hidden=True)
     chain: bool | None = flag("Run sessions until the budget is spent, restarting after a crash.")
     max_dollars: float | None = option(
-        "The most that the whole run may cost, at --dollars-per-hour. Remembered.", POSITIVE
+        "The spending limit of the whole run, at --dollars-per-hour. Remembered.", POSITIVE
     )
     on_exit: str | None = option(
         "A shell command to run after the last session, such as one that stops this machine.",

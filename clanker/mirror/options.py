@@ -28,10 +28,10 @@ class MirrorOptions:
     )
     mirror_data: bool | None = flag("Mirror the tokens too. Remembered.")
     mirror_minutes: float = option(
-        "The fewest minutes between uploads.", FiniteRange(min=0), default=30
+        "Minimum minutes between uploads.", FiniteRange(min=0), default=30
     )
     prefer: str | None = option(
-        "Which copy to go on from, when a run has forked.", click.Choice(["disk", "mirror"])
+        "Which copy to resume from, when a run has forked.", click.Choice(["disk", "mirror"])
     )
 
     @property

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from clanker.planning.estimate import Plan
 
 _CONVERT_TOKENS = 1e9  # as many as Orthrus trained its drafter on
-FEWEST_STEPS = 100
+MIN_STEPS = 100
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ def worthwhile(plan: Plan) -> Plan:
     most = plan.useful_passes * plan.train_tokens
     if plan.recipe.trains_noisy_only:
         most = min(most, _CONVERT_TOKENS)
-    return plan.cut_to(max(most, FEWEST_STEPS * plan.recipe.batch * plan.recipe.seq_len))
+    return plan.cut_to(max(most, MIN_STEPS * plan.recipe.batch * plan.recipe.seq_len))
 
 
 def advise(sizes: Sequence[Plan], conversions: Sequence[Plan]) -> Advice:

@@ -19,7 +19,7 @@ SESSION_OVERHEAD_HOURS = 0.15  # start-up, compilation, validations, the last sa
 SHORTEST_STEP_SECONDS = 0.02  # assumed: a GPU waits this long for its kernels to be launched
 _OVERFITTING_MARGIN = 1.1  # so that a budget which was rounded up does not count as too long
 _DATA_MARGIN = 2  # for a run that is faster than its estimate, or whose budget is raised
-_LEAST_PREPARED_TOKENS = 100_000_000  # quick to prepare, and plenty for a tokenizer
+_MIN_PREPARED_TOKENS = 100_000_000  # quick to prepare, and plenty for a tokenizer
 _WEB_SPAN = 2500  # an assumed token-weighted mean length of web documents, within 8k rows
 
 
@@ -130,7 +130,7 @@ class Plan:
     @property
     def tokens_to_prepare(self) -> int:
         """Preparing text that the run will never read costs time and disk."""
-        enough = max(round(float(f"{_DATA_MARGIN * self.tokens:.2g}")), _LEAST_PREPARED_TOKENS)
+        enough = max(round(float(f"{_DATA_MARGIN * self.tokens:.2g}")), _MIN_PREPARED_TOKENS)
         return self.train_tokens if self.is_prepared else min(self.train_tokens, enough)
 
     @property

@@ -4,14 +4,14 @@ import math
 from collections.abc import Callable
 
 from clanker.devices.cards import FREE_EGRESS_GIB
-from clanker.planning.advice import FEWEST_STEPS, Advice, worthwhile
+from clanker.mirror.options import MirrorOptions
+from clanker.planning.advice import MIN_STEPS, Advice, worthwhile
 from clanker.planning.command_line import Commands
 from clanker.planning.estimate import Plan
 from clanker.planning.quote import Quote, is_untuned, sweep_limit
 from clanker.planning.render import format_count
 from clanker.tables import Table
 
-_MIRROR_MINUTES = 30  # the default, for which no flag is needed
 _EGRESS_SHARE = 0.8  # of the free allowance; the rest is for best weights and last uploads
 
 
@@ -58,7 +58,7 @@ def describe_advice(advice: Advice, commands_for: Callable[[Plan], Commands]) ->
             f"{describe_commands(converted, commands_for(converted), 'convert')}"
         )
         paragraphs.insert(len(paragraphs) if advice.chosen is converted else 0, paragraph)
-    return "\n".join(paragraphs) or "Nothing fits this card. Try a smaller --seq-len."
+    return "\n".join(paragraphs) or "Nothing fits this GPU. Try a smaller --seq-len."
 
 
 def _describe_cut(plan: Plan, quote: Quote) -> str | None:
@@ -71,7 +71,7 @@ def _describe_cut(plan: Plan, quote: Quote) -> str | None:
     if short.budget != worthwhile(plan).budget:
         return f"Your --dollars also pay for prep, any trials and a margin, so {cut}"
     if short.overfits:
-        return f"Even {FEWEST_STEPS} steps would overfit this data, and {cut}"
+        return f"Even {MIN_STEPS} steps would overfit this data, and {cut}"
     return f"Training past {format_count(short.tokens)} tokens would be wasted, so {cut}"
 
 
@@ -102,7 +102,7 @@ def _mirror(quote: Quote) -> str:
     if quote.venue.on_modal:
         uploads = _EGRESS_SHARE * FREE_EGRESS_GIB * 2**30 / quote.plan.checkpoint_bytes
         minutes, only_copy = math.ceil(60 * quote.plan.hours / uploads), "Modal's volume"
-        if minutes > _MIRROR_MINUTES:
+        if minutes > MirrorOptions().mirror_minutes:
             flags += f" --mirror-minutes {minutes}"
     return f"Add {flags} to the run for a mirror on the Hub, or {only_copy} has the only copy."
 
@@ -110,7 +110,7 @@ def _mirror(quote: Quote) -> str:
 def _on_exit(quote: Quote) -> str:
     if quote.venue.on_modal:
         return "It needs no --on-exit, since Modal stops billing when the run ends."
-    bills_on = "A rented machine bills on after the run, whatever the limit."
+    billed = "A rented machine is still billed after the run, whatever the limit."
     if quote.plan.is_prepared:
-        return f"{bills_on} Stop it yourself."
-    return f"{bills_on} Add --on-exit with a command that stops it: docs/commands.md has some."
+        return f"{billed} Stop it yourself."
+    return f"{billed} Add --on-exit with a command that stops it: docs/commands.md has some."

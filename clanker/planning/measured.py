@@ -34,7 +34,8 @@ def keep_smoke_results(smoke_run: Path, runs_root: Path) -> None:
 
 def find_speed(runs_root: Path, recipe: Recipe, card: Card, count: int) -> MeasuredSpeed | None:
     """From the newest run under `runs_root` whose steps were this recipe's, on these cards."""
-    files = [path for folder in ("", _SMOKE_RESULTS) for path in _metrics_files(runs_root / folder)]
+    pattern = f"*/{METRICS_FILE}"
+    files = [*runs_root.glob(pattern), *(runs_root / _SMOKE_RESULTS).glob(pattern)]
     for path in sorted(files, key=lambda path: -path.stat().st_mtime):
         try:
             theirs = read_recipe(path.with_name(RECIPE_FILE))
@@ -47,10 +48,6 @@ def find_speed(runs_root: Path, recipe: Recipe, card: Card, count: int) -> Measu
             source = f"the {'smoke run of' if is_smoke else 'run'} {path.parent.name}"
             return MeasuredSpeed(source, {recipe.stages[n - 1]: s for n, s in speeds.items()})
     return None
-
-
-def _metrics_files(root: Path) -> list[Path]:
-    return list(root.glob(f"*/{METRICS_FILE}"))
 
 
 def _work_of(recipe: Recipe) -> object:
@@ -74,11 +71,8 @@ def _speeds(events: list[Event], card: Card, count: int) -> dict[int, float]:
     speeds, on_these_cards = defaultdict(list), False
     for before, event in itertools.pairwise(events):
         if before["event"] == "session":
-            named = card_named(before["hardware"])
-            on_these_cards = named is not None and (named.name, before["ranks"]) == (
-                card.name,
-                count,
-            )
+            named, ranks = card_named(before["hardware"]), before["ranks"]
+            on_these_cards = named is not None and named.name == card.name and ranks == count
         elif on_these_cards and event["event"] == "step":
             speeds[event["stage"]].append(event["tokens_per_second"])
     return {stage: statistics.median(values) for stage, values in speeds.items()}

@@ -18,7 +18,7 @@ PILOT_STEPS = 200
 LR_SCALES = ("0.5", "1", "2")
 _LONG_HOURS = 4.0
 _SMOKE_HOURS = 0.5
-_MOST_SWEEP_SHARE = 0.2  # of the run's limit
+_MAX_SWEEP_SHARE = 0.2  # of the run's limit
 _PREP_TOKENS_PER_HOUR = 4e9  # assumed, with the download
 _MARGIN = 1.05
 _SPARE_HOURS = 0.05  # a launcher keeps some of its limit back for a last save that overruns
@@ -42,7 +42,7 @@ class Venue:
         hours = runs * (_step_hours(plan) + self.sessions(plan) * overhead + _SPARE_HOURS)
         price = plan.machine.dollars_per_hour
         prep = _prep_hours(plan) * (PREP_HARDWARE.dollars_per_hour if self.on_modal else price)
-        return _in_cents(_MARGIN * (hours * price + prep))
+        return _round_up_to_cents(_MARGIN * (hours * price + prep))
 
     def _boxed_hours(self, plan: Plan) -> float:
         """Modal prepares on CPUs, before the first session's time box."""
@@ -73,8 +73,10 @@ def quote_for(plan: Plan, venue: Venue, dollars: float | None) -> Quote:
     plan = worthwhile(plan)
     quote = Quote(plan, venue, is_long=round(plan.hours, 2) >= _LONG_HOURS)
     if quote.is_long and not plan.is_prepared:
-        quote = replace(quote, smoke_limit=_in_cents(_SMOKE_HOURS * plan.machine.dollars_per_hour))
-        if is_untuned(plan) and sweep_limit(plan, venue) <= _MOST_SWEEP_SHARE * venue.limit(plan):
+        quote = replace(
+            quote, smoke_limit=_round_up_to_cents(_SMOKE_HOURS * plan.machine.dollars_per_hour)
+        )
+        if is_untuned(plan) and sweep_limit(plan, venue) <= _MAX_SWEEP_SHARE * venue.limit(plan):
             quote = replace(quote, sweep_limit=sweep_limit(plan, venue))
     return _within(quote, dollars) if dollars and quote.total > dollars else quote
 
@@ -114,5 +116,5 @@ def _prep_hours(plan: Plan) -> float:
     return 0 if plan.is_prepared else plan.tokens_to_prepare / _PREP_TOKENS_PER_HOUR
 
 
-def _in_cents(dollars: float) -> float:
+def _round_up_to_cents(dollars: float) -> float:
     return math.ceil(100 * dollars) / 100

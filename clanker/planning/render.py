@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+from clanker.data.stored_options import token_bytes
 from clanker.log import format_bytes, format_table
 from clanker.planning.estimate import (
     ASSUMED_MFU,
@@ -43,7 +44,7 @@ def short_form(plan: Plan, hours: float, progress: float = 0.0) -> str:
     text = (
         f"{_basis(plan)}: {_name(plan)} ({format_count(plan.parameters)} parameters) on "
         f"{plan.machine} for {plan.budget} sees {format_count(plan.tokens)} tokens, "
-        f"{_passes(plan)} passes over the data, and the whole run costs "
+        f"{_rounded(plan.passes)} passes over the data, and the whole run costs "
         f"${plan.dollars(hours):,.2f}. Sessions of {hours:g} h still to go: {sessions}."
     )
     if sessions > 1:
@@ -72,7 +73,7 @@ def as_table(plan: Plan, hours: float) -> Table:
         "tokens": round(plan.tokens),
         "tokens_per_parameter": round(plan.tokens / plan.parameters, 2),
         "passes": round(plan.passes, 3),
-        "data_bytes": plan.tokens_to_prepare * (2 if plan.vocab_size <= 2**16 else 4),
+        "data_bytes": plan.tokens_to_prepare * token_bytes(plan.vocab_size),
         "disk_bytes": 4 * plan.checkpoint_bytes + weights_bytes,
         "mirror_bytes": 4 * plan.checkpoint_bytes + weights_bytes,
         "sessions": plan.sessions(hours),
@@ -85,7 +86,7 @@ def as_table(plan: Plan, hours: float) -> Table:
 
 def long_form(plan: Plan, hours: float) -> str:
     table = as_table(plan, hours)
-    data = f"{_passes(plan)} passes over {format_count(plan.train_tokens)} tokens"
+    data = f"{_rounded(plan.passes)} passes over {format_count(plan.train_tokens)} tokens"
     if plan.passes > 1:
         data += f"; to repeat none, you need {format_count(plan.tokens)}"
     if plan.passes > plan.useful_passes:
@@ -129,7 +130,7 @@ def comparison(plans: list[Plan], hours: float) -> str:
             notes.append(f"overfits after about {plan.useful_passes:.0f} passes")
         if plan.measured:
             notes.append("measured speed")
-        counts = (format_count(plan.parameters), format_count(plan.tokens), _passes(plan))
+        counts = (format_count(plan.parameters), format_count(plan.tokens), _rounded(plan.passes))
         spent = (_hours(plan), f"${plan.dollars(hours):,.2f}")
         is_meaningful = loss is not None and loss < math.log(plan.vocab_size)
         shown = f"{loss:.2f}" if is_meaningful else ""
@@ -190,10 +191,6 @@ def _stage_line(plan: Plan, stage: Stage, tokens: float) -> str:
 
 def _hours(plan: Plan) -> str:
     return f"{plan.hours:,.0f}" if plan.hours >= 100 else f"{plan.hours:.3g}"
-
-
-def _passes(plan: Plan) -> str:
-    return _rounded(plan.passes)
 
 
 def _rounded(number: float) -> str:

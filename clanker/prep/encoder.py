@@ -38,7 +38,7 @@ class EncodersDifferError(Exception):
 
 
 class NoChatFormatError(Exception):
-    """A conversation has turned up, and the tokenizer was settled for plain text alone."""
+    """The data holds a conversation, and the tokenizer was made for plain text alone."""
 
 
 @dataclass(frozen=True)
@@ -73,20 +73,16 @@ class Encoder:
         self.tokenizer, self._chat, self._skip_bad = tokenizer, chat, skip_bad
         self._is_control = np.zeros(tokenizer.vocab_size, bool)
         self._is_control[list(tokenizer.control_ids)] = True
-        self._fast = _fast_backend(tokenizer) if fast else None
+        self.fast_backend = _fast_backend(tokenizer) if fast else None
         words = ["one", " two", "\nthree"]  # some tokenizers treat a text's start specially
         apart = list(itertools.chain(*tokenizer.encode_batch(words)))
         self._may_cut = apart == tokenizer.encode("".join(words))
-
-    @property
-    def is_fast(self) -> bool:
-        return self._fast is not None
 
     def encode(self, documents: Sequence[Document]) -> Encoded:
         texts = [document for document in documents if isinstance(document, str)]
         pieces = [list(pieces_of(text)) if self._may_cut else [text] for text in texts]
         encoded, counts = self._encode_pieces(list(itertools.chain(*pieces))), map(len, pieces)
-        talks = self._encode_conversations([d for d in documents if isinstance(d, Conversation)])
+        chats = self._encode_conversations([d for d in documents if isinstance(d, Conversation)])
         end = np.array([self.tokenizer.eot_id], np.uint32)
         arrays, lengths, total = [end[:0]], [], 0
         scored_from: dict[int, list[bool]] = {}  # each conversation's flags, by its first token
@@ -95,8 +91,8 @@ class Encoder:
                 parts = list(itertools.islice(encoded, next(counts)))
             elif isinstance(document, np.ndarray):
                 parts = [document]
-            elif talk := next(talks):
-                parts, scored_from[total] = [np.array(talk[0], np.uint32)], [*talk[1], False]
+            elif chat := next(chats):
+                parts, scored_from[total] = [np.array(chat[0], np.uint32)], [*chat[1], False]
             else:
                 continue
             arrays += [*parts, end]
@@ -127,12 +123,12 @@ class Encoder:
         return map(encoded.get, range(len(conversations)))
 
     def _encode_pieces(self, pieces: list[str]) -> Iterator[np.ndarray]:
-        if self._fast is not None and pieces:
-            flat, edges = self._fast.encode_batch_flat(pieces)
+        if self.fast_backend is not None and pieces:
+            flat, edges = self.fast_backend.encode_batch_flat(pieces)
             ids, offsets = np.frombuffer(flat, "<u4"), np.frombuffer(edges, "<u8").tolist()
             checked = pieces[len(ids) % len(pieces)][:_CHECKED_CHARS]
             if not self._is_control[ids].any():  # else the reference spells them out
-                if self._fast.encode(checked).ids != self.tokenizer.encode(checked):
+                if self.fast_backend.encode(checked).ids != self.tokenizer.encode(checked):
                     raise EncodersDifferError
                 return (ids[start:stop] for start, stop in itertools.pairwise(offsets))
         return (np.array(ids, np.uint32) for ids in self.tokenizer.encode_batch(pieces))

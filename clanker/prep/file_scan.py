@@ -87,4 +87,4 @@ class FileScan:
 
 def malformed(where: str, cause: str) -> UsageError:
     cause = cause.rstrip(".")
-    return UsageError(f"{where}: {cause}. Mend it, or pass --skip-bad to skip such records.")
+    return UsageError(f"{where}: {cause}. Fix it, or pass --skip-bad to skip such records.")

@@ -31,7 +31,7 @@ from clanker.tables import Table, to_table
 
 _SAMPLE_CHARS_PER_ENTRY = 1500
 _SAMPLE_CHARS = (4_000_000, 100_000_000)
-_MOST_VALIDATION_CHARS = 50_000_000
+_MAX_VALIDATION_CHARS = 50_000_000
 
 
 def first_pass(
@@ -59,7 +59,7 @@ def first_pass(
     findings: Table = {"sources": to_table(previews)}
     if tokenizer is None:
         assert options.vocab_size and options.tokenizer_kind
-        log.info("Training a %s-entry tokenizer.", f"{options.vocab_size:,}")
+        log.info("Training a tokenizer with a vocabulary of %s.", f"{options.vocab_size:,}")
         texts = _texts(part for document in drawn for part in holdout.training_parts(document))
         if not options.uses_legacy_rules:
             texts = [part for text in texts for part in cut_long_words(text)]
@@ -85,7 +85,7 @@ def _validation_split(
     for document in mixture:
         documents.append(document)
         chars += len(document)
-        if chars > _MOST_VALIDATION_CHARS:
+        if chars > _MAX_VALIDATION_CHARS:
             log.info("Validation takes the first %s documents only.", f"{len(documents):,}")
             break
     if sources:

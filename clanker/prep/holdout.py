@@ -11,7 +11,7 @@ from clanker.prep.records.conversations import Conversation
 from clanker.prep.sources import Document
 
 _SHARE = 0.05
-_MOST_CHARS = 8_000_000
+_MAX_CHARS = 8_000_000
 
 
 def digest(document: Document) -> str:
@@ -52,7 +52,7 @@ def hold_out(sample: Sequence[Document], *, from_end: bool) -> tuple[list[Docume
     middle of one is taken: its ends may be a licence or an index. Version 0.1 took it `from_end`.
     """
     by_hash = sorted({digest(d): d for d in sample}.items(), key=lambda pair: pair[0][-24:])
-    target = room = int(min(_SHARE * sum(len(d) for _, d in by_hash), _MOST_CHARS))
+    target = room = int(min(_SHARE * sum(len(d) for _, d in by_hash), _MAX_CHARS))
     chosen, too_long = [], []
     for _, document in by_hash:
         if len(document) <= room:

@@ -13,7 +13,7 @@ _SHARE_TO_JUDGE_BY = 0.02  # of a part, before its length in characters is extra
 
 
 @dataclass(frozen=True)
-class Place:
+class SourcePosition:
     """How far a source has been read."""
 
     part: int = 0
@@ -23,7 +23,7 @@ class Place:
 
 
 class _Cursor:
-    def __init__(self, source: Source, options: StoredOptions, place: Place) -> None:
+    def __init__(self, source: Source, options: StoredOptions, place: SourcePosition) -> None:
         self.source, self._options = source, options
         self.part, self._taken, self.chars = place.part, place.documents, place.chars
         self._skipped = Counter(place.skipped)
@@ -46,8 +46,8 @@ class _Cursor:
             self._scan = FileScan("", self._options)
             self.part, self._taken = self.part + 1, 0
 
-    def place(self) -> Place:
-        return Place(self.part, self._taken, self.chars, dict(self._skipped))
+    def place(self) -> SourcePosition:
+        return SourcePosition(self.part, self._taken, self.chars, dict(self._skipped))
 
     def skipped(self) -> Counter[str]:
         return self._skipped + self._scan.skipped
@@ -67,9 +67,12 @@ class Mixture:
     """With weights, it ends when any source does, so that the shares hold. Without, all is read."""
 
     def __init__(
-        self, sources: Sequence[Source], options: StoredOptions, places: Sequence[Place] = ()
+        self,
+        sources: Sequence[Source],
+        options: StoredOptions,
+        places: Sequence[SourcePosition] = (),
     ) -> None:
-        starts = places or [Place()] * len(sources)
+        starts = places or [SourcePosition()] * len(sources)
         self._cursors = [_Cursor(s, options, p) for s, p in zip(sources, starts, strict=True)]
         self._weighted = bool(options.weight)
         self._weights = dict(zip(self._cursors, options.weight or [1] * len(sources), strict=True))
@@ -87,7 +90,7 @@ class Mixture:
             else:
                 del self._weights[cursor]
 
-    def places(self) -> tuple[Place, ...]:
+    def places(self) -> tuple[SourcePosition, ...]:
         return tuple(cursor.place() for cursor in self._cursors)
 
     def skipped(self) -> Counter[str]:

@@ -6,8 +6,7 @@ In order: `first_pass` (a preview, the validation split, the tokenizer), the sha
 import math
 import os
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -15,7 +14,7 @@ from filelock import FileLock, Timeout
 
 from clanker.data.chat_format import CHAT_FILE, ChatFormat
 from clanker.data.folder import DATA_FORMAT, META_FILE, TOKENIZER_FILE, DataFolder, DataMeta, Split
-from clanker.data.stored_options import StoredOptions
+from clanker.data.stored_options import StoredOptions, token_bytes
 from clanker.data.tokenizer import Tokenizer
 from clanker.disk import require_space
 from clanker.errors import DamagedError, UsageError
@@ -27,7 +26,7 @@ from clanker.prep.encoder import Encoder, EncodersDifferError, NoChatFormatError
 from clanker.prep.first_pass import first_pass
 from clanker.prep.mixture import Mixture
 from clanker.prep.preview import stored_previews
-from clanker.prep.shard_writer import Packed, pack
+from clanker.prep.shard_writer import Remainder, write_shards
 from clanker.prep.sources import Source, open_local
 from clanker.prep.summary import show_findings, summarize
 from clanker.prep.vocabulary import adopt_tokenizer, locate_tokenizer
@@ -60,14 +59,14 @@ def prepare(path: Path, job: PrepJob) -> DataFolder:
         if (finished := _finished(path, job)) is not None:
             return finished
         workspace = Workspace(path, job.options, job.pins, job.expected)
-        _build_until_settled(workspace, job)
+        _build_with_restarts(workspace, job)
         workspace.remove_scratch()
     return DataFolder.open(path)
 
 
 def estimate_bytes(options: StoredOptions) -> float:
     """The disk that a folder may need, judged from the options and the sources' sizes."""
-    width = 2 if (options.vocab_size or 2**17) <= 2**16 else 4
+    width = token_bytes(options.vocab_size or 2**17)
     if any(map(specs.is_hub, options.source or ())):
         return options.max_tokens * width
     listings = (specs.list_files(spec, options.suffix) for spec in options.source or ())
@@ -75,21 +74,16 @@ def estimate_bytes(options: StoredOptions) -> float:
     return min(options.max_tokens, sum(path.stat().st_size for path in files) / 2) * width
 
 
-@contextmanager
-def _locked(path: Path) -> Iterator[None]:
+def _locked(path: Path) -> AbstractContextManager[object]:
     if path.exists() and not path.is_dir():
         raise UsageError(f"{path} is a file. The data needs a folder.")
     path.mkdir(parents=True, exist_ok=True)
     lock = FileLock(path / ".lock")
     try:
-        lock.acquire(timeout=0)
+        return lock.acquire(timeout=0)
     except Timeout:
         log.info("Waiting for another prep of %s.", path)
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
+        return lock.acquire()
 
 
 def _finished(path: Path, job: PrepJob) -> DataFolder | None:
@@ -124,17 +118,17 @@ def _finished(path: Path, job: PrepJob) -> DataFolder | None:
     return folder
 
 
-def _build_until_settled(workspace: Workspace, job: PrepJob) -> None:
+def _build_with_restarts(workspace: Workspace, job: PrepJob) -> None:
     """Two discoveries, each made once at most, send prep back to its start."""
     while True:
         try:
             return _build(workspace, job)
         except EncodersDifferError:
-            log.warning("The fast encoder differs from `tokenizers`, which takes over.")
+            log.warning("fastokens gave other ids than `tokenizers`. Starting over without it.")
             holds_conversations = workspace.state.holds_conversations
             workspace.start_over(fast=False, holds_conversations=holds_conversations)
         except NoChatFormatError:
-            log.warning("Conversations have turned up. Prep starts over with a chat template.")
+            log.warning("The data holds conversations. Starting over with a chat template.")
             workspace.start_over(fast=workspace.state.fast, holds_conversations=True)
 
 
@@ -176,10 +170,10 @@ def _build(workspace: Workspace, job: PrepJob) -> None:
         )
     mixture = Mixture(sources, options, workspace.state.places)
     workers = job.workers or os.cpu_count() or 1
-    packed = pack(mixture, workspace, encoder, workers, job.deadline)
-    if mixture.ran_out and not packed.reached_limit:
+    remainder = write_shards(mixture, workspace, encoder, workers, job.deadline)
+    if mixture.ran_out and not remainder.reached_limit:
         log.warning("%s ran out. To keep the weights, the others stop there too.", mixture.ran_out)
-    _finish(workspace, encoder.tokenizer, packed, sources)
+    write_meta(workspace, encoder.tokenizer, remainder, sources)
 
 
 def _open(
@@ -200,17 +194,17 @@ def _open(
     return source, None
 
 
-def _finish(
-    workspace: Workspace, tokenizer: Tokenizer, packed: Packed, sources: list[Source]
+def write_meta(
+    workspace: Workspace, tokenizer: Tokenizer, remainder: Remainder, sources: list[Source]
 ) -> None:
     """The last shard stays out of prep.json, so a larger --scale can go on from the one before."""
-    if packed.rows is not None and len(packed.rows.tokens):
-        workspace.add_shard("train", packed.rows, tokenizer.vocab_size)
+    if remainder.rows is not None and len(remainder.rows.tokens):
+        workspace.add_shard("train", remainder.rows, tokenizer.vocab_size)
     state = workspace.state
     if state.train_tokens < MIN_TRAIN_TOKENS:
         raise UsageError(
             f"The corpus is too small to train on: {state.train_tokens} tokens are left beside "
-            f"the validation text, and the least is {MIN_TRAIN_TOKENS}. Add more text."
+            f"the validation text, and the minimum is {MIN_TRAIN_TOKENS}. Add more text."
         )
     hashes = {name: file.sha256 for name, file in state.files.items()}
     if not any(shard.conversations for shard in state.shards):
@@ -230,17 +224,17 @@ def _finish(
         pins=dict(sorted(state.pins.items())),
         chat=state.chat,
     )
-    skipped = _skipped(state, packed, sources)
-    summary = summarize(DataFolder(workspace.path, meta), tokenizer, skipped, packed)
+    skipped = _skipped(state, remainder, sources)
+    summary = summarize(DataFolder(workspace.path, meta), tokenizer, skipped, remainder)
     meta = replace(meta, summary=summary | state.findings)
     write_manifest(workspace.path / META_FILE, meta, DATA_FORMAT)
 
 
-def _skipped(state: PrepState, packed: Packed, sources: list[Source]) -> Counter[str]:
-    skipped = packed.mark.skipped + packed.skipped
+def _skipped(state: PrepState, remainder: Remainder, sources: list[Source]) -> Counter[str]:
+    skipped = remainder.read.skipped + remainder.skipped
     for source in sources:
         skipped.update({why: len(files) for why, files in source.left_out.items()})
     is_given = any(found.role == "val" for found in stored_previews(state.findings))
     held_out = 0 if is_given or state.options.val_source else state.shards[0].documents
-    skipped["copies of validation documents"] = packed.mark.withheld - held_out
+    skipped["copies of validation documents"] = remainder.read.withheld - held_out
     return +skipped

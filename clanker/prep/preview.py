@@ -20,7 +20,7 @@ from clanker.tables import Table, from_table
 _CHARS = 4_000_000
 _FILES_FOR_FIELDS = 30  # after those characters, so many more files show only what they choose
 _START_CHARS = 160
-_MOST_NOTICES = 3
+_MAX_NOTICES = 3
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ def preview(source: Source, role: str, options: StoredOptions) -> tuple[Preview,
         left_out=tuple(
             f"{why}: {some_names(files)}" for why, files in source.left_out.items() if files
         ),
-        notices=tuple(notice for each in scans for notice in each.notices)[:_MOST_NOTICES],
+        notices=tuple(notice for each in scans for notice in each.notices)[:_MAX_NOTICES],
     )
     return found, documents
 

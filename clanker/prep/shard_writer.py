@@ -13,56 +13,56 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from clanker.data.rows import Rows
-from clanker.data.shards import token_dtype
+from clanker.data.stored_options import token_bytes
 from clanker.data.tokenizer import Tokenizer
 from clanker.errors import OutOfTimeError
 from clanker.prep.encoder import Encoded, Encoder
-from clanker.prep.mixture import Mixture, Place
+from clanker.prep.mixture import Mixture, SourcePosition
 from clanker.prep.sources import Document
 from clanker.prep.workspace import Workspace
 from clanker.progress import progress_bar
 
 BATCH_CHARS = 1 << 20
 SHARD_TOKENS = 1 << 24
-_MOST_THREADS = 4  # each call already spreads over the cores; more only hide the gaps between
+_MAX_THREADS = 4  # each call already spreads over the cores; more only hide the gaps between
 REFUSED = "conversations that the chat template refuses"
 _CUT_ABOVE = 0.01  # of the limit: a document that would leave more room unused is cut to fit
 
 
 @dataclass(frozen=True)
-class Mark:
+class ReadState:
     """Where the reading stood at the end of a batch."""
 
-    places: tuple[Place, ...]
+    places: tuple[SourcePosition, ...]
     withheld: int
     skipped: Counter[str]
     share_read: float
 
 
 @dataclass(frozen=True)
-class Packed:
+class Remainder:
     """What is left after the last full shard."""
 
     rows: Rows | None
-    mark: Mark
+    read: ReadState
     skipped: Counter[str]  # as in the state, up to the end
     reached_limit: bool
 
 
-def pack(
+def write_shards(
     mixture: Mixture,
     workspace: Workspace,
     encoder: Encoder,
     workers: int,
     deadline: float | None,
-) -> Packed:
+) -> Remainder:
     """Write each full shard, until the text ends or --scale is reached."""
     tokenizer = encoder.tokenizer
-    limit, dtype = workspace.state.options.max_tokens, token_dtype(tokenizer.vocab_size)
+    limit, dtype = workspace.state.options.max_tokens, f"u{token_bytes(tokenizer.vocab_size)}"
     total = workspace.state.train_tokens
     skipped, held = Counter(workspace.state.skipped), []
     with progress_bar("Tokenizing", "tokens", total) as advance:
-        for encoded, mark in _encoded(mixture, workspace, encoder, workers):
+        for encoded, read in _encoded(mixture, workspace, encoder, workers):
             rows = replace(encoded.rows, tokens=encoded.rows.tokens.astype(dtype))
             reached_limit = total + len(rows.tokens) >= limit
             held.append(_fit(rows, limit - total, limit, tokenizer) if reached_limit else rows)
@@ -70,19 +70,19 @@ def pack(
             skipped += Counter({REFUSED: encoded.refused})
             if reached_limit:
                 break
-            advance(total, min(limit, total / max(mark.share_read, 1e-9)))
-            chars = sum(place.chars for place in mark.places)
+            advance(total, min(limit, total / max(read.share_read, 1e-9)))
+            chars = sum(place.chars for place in read.places)
             mixture.look_ahead((limit - total) * chars / max(total, 1))
             if total - workspace.state.train_tokens >= SHARD_TOKENS:
                 workspace.add_shard("train", Rows.join(held), tokenizer.vocab_size)
-                workspace.save(places=mark.places, withheld=mark.withheld, skipped=dict(skipped))
+                workspace.save(places=read.places, withheld=read.withheld, skipped=dict(skipped))
                 held.clear()
                 if deadline is not None and time.time() > deadline:
                     raise OutOfTimeError(
                         f"The time box ended with {total:,} tokens prepared, before training "
-                        "began. The same command goes on from there."
+                        "began. The same command resumes from there."
                     )
-    return Packed(Rows.join(held) if held else None, mark, skipped, reached_limit)
+    return Remainder(Rows.join(held) if held else None, read, skipped, reached_limit)
 
 
 def _fit(rows: Rows, room: int, limit: int, tokenizer: Tokenizer) -> Rows:
@@ -101,29 +101,29 @@ def _fit(rows: Rows, room: int, limit: int, tokenizer: Tokenizer) -> Rows:
 
 def _encoded(
     mixture: Mixture, workspace: Workspace, encoder: Encoder, workers: int
-) -> Iterator[tuple[Encoded, Mark]]:
-    threads = min(workers, _MOST_THREADS)
-    pending: deque[tuple[Future[Encoded], Mark]] = deque()
+) -> Iterator[tuple[Encoded, ReadState]]:
+    threads = min(workers, _MAX_THREADS)
+    pending: deque[tuple[Future[Encoded], ReadState]] = deque()
     with ThreadPoolExecutor(threads) as pool:
-        for documents, mark in _batches(mixture, workspace):
-            pending.append((pool.submit(encoder.encode, documents), mark))
+        for documents, read in _batches(mixture, workspace):
+            pending.append((pool.submit(encoder.encode, documents), read))
             if len(pending) > threads:
                 future, oldest = pending.popleft()
                 yield future.result(), oldest
-        for future, mark in pending:
-            yield future.result(), mark
+        for future, read in pending:
+            yield future.result(), read
 
 
-def _batches(mixture: Mixture, workspace: Workspace) -> Iterator[tuple[list[Document], Mark]]:
-    """The last batch may be empty: it carries the final mark."""
+def _batches(mixture: Mixture, workspace: Workspace) -> Iterator[tuple[list[Document], ReadState]]:
+    """The last batch may be empty: it carries the final ReadState."""
     holdout, withheld = workspace.state.holdout, workspace.state.withheld
     assert holdout is not None
     held_lengths = holdout.lengths()
     batch: list[Document] = []
     chars = 0
 
-    def mark() -> Mark:
-        return Mark(mixture.places(), withheld, mixture.skipped(), mixture.share_read())
+    def read_state() -> ReadState:
+        return ReadState(mixture.places(), withheld, mixture.skipped(), mixture.share_read())
 
     for document in mixture:
         parts = [document]
@@ -133,6 +133,6 @@ def _batches(mixture: Mixture, workspace: Workspace) -> Iterator[tuple[list[Docu
         batch += parts
         chars += sum(map(len, parts))
         if chars >= BATCH_CHARS:
-            yield batch, mark()
+            yield batch, read_state()
             batch, chars = [], 0
-    yield batch, mark()
+    yield batch, read_state()

@@ -17,7 +17,7 @@ from clanker.data.chat_format import ChatFormat
 from clanker.data.folder import META_FILE, TOKENIZER_FILE
 from clanker.data.options import BUILTIN_SOURCE, PrepOptions
 from clanker.data.stored_options import CURRENT_RULES, StoredOptions
-from clanker.errors import UsageError
+from clanker.errors import UsageError, unreadable_as
 from clanker.hashes import sha256_of_content, sha256_of_file, sha256_of_table
 from clanker.hub import REPO_ID
 from clanker.prep.formats import KNOWN_SUFFIXES, suffix_of
@@ -44,11 +44,8 @@ class Listing:
 
     def digest(self, names: list[str] | None = None) -> str:
         """A hash of names and contents. It survives a move to another folder or machine."""
-        try:
-            with ThreadPoolExecutor() as pool:
-                hashes = list(pool.map(sha256_of_file, self.files))
-        except OSError as error:
-            raise UsageError(f"{error.filename} cannot be read: {error.strerror}.") from None
+        with unreadable_as(UsageError), ThreadPoolExecutor() as pool:
+            hashes = list(pool.map(sha256_of_file, self.files))
         names = names or [path.relative_to(self.root).as_posix() for path in self.files]
         return hashlib.sha256(ascii(list(zip(names, hashes, strict=True))).encode()).hexdigest()
 
@@ -131,7 +128,7 @@ def _of_wanted_kinds(root: Path, found: list[Path], suffixes: tuple[str, ...] | 
     wanted = "with the suffix" if suffixes else "of a kind that prep knows:"
     others = Counter(suffix_of(path.name) or "(none)" for path in found).most_common(5)
     raise UsageError(
-        f"{root} holds no file {wanted} {' '.join(suffixes or KNOWN_SUFFIXES)}. Its commonest "
+        f"{root} holds no file {wanted} {' '.join(suffixes or KNOWN_SUFFIXES)}. Its most common "
         f"suffixes are: {' '.join(suffix for suffix, _ in others) or 'none'}. Unpack archives, and "
         "name other kinds of plain text with --suffix, such as --suffix .py."
     )

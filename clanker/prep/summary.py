@@ -9,14 +9,14 @@ from clanker.data.shards import Shard
 from clanker.data.tokenizer import Tokenizer
 from clanker.log import counted, log
 from clanker.prep.preview import describe_skipped, show, stored_previews
-from clanker.prep.shard_writer import Packed
+from clanker.prep.shard_writer import Remainder
 from clanker.tables import Table
 
 _LONGEST_EXPONENT = 20
 
 
 def summarize(
-    folder: DataFolder, tokenizer: Tokenizer, skipped: Counter[str], packed: Packed
+    folder: DataFolder, tokenizer: Tokenizer, skipped: Counter[str], remainder: Remainder
 ) -> Table:
     histogram = np.zeros(2**_LONGEST_EXPONENT + 1, np.int64)  # documents by length
     tokens_by_exponent = np.zeros(_LONGEST_EXPONENT + 1)
@@ -31,7 +31,7 @@ def summarize(
     median, high = np.searchsorted(histogram.cumsum(), histogram.sum() * np.array([0.5, 0.9]))
     at_least = tokens_by_exponent[::-1].cumsum()[::-1]
     seen = folder.stream("train").read(0, min(folder.meta.train_tokens, 2**20))
-    chars = [place.chars for place in packed.mark.places]
+    chars = [place.chars for place in remainder.read.places]
     return {
         "bytes_per_token": round(float(tokenizer.byte_lengths()[seen.tokens].mean()), 3),
         "document_tokens": {"median": int(median), "p90": int(high), "longest": longest},
@@ -40,7 +40,7 @@ def summarize(
         },
         "scored_share": round(float(seen.scored.mean()), 4),
         "source_shares": [round(count / max(sum(chars), 1), 4) for count in chars],
-        "reached_scale": packed.reached_limit,
+        "reached_scale": remainder.reached_limit,
         "skipped": dict(sorted(skipped.items())),
     }
 

@@ -22,7 +22,7 @@ from clanker.log import counted, log
 from clanker.manifest import FileRecord, read_manifest, record_file, verify_files, write_manifest
 from clanker.options import flag_name
 from clanker.prep.holdout import Holdout
-from clanker.prep.mixture import Place
+from clanker.prep.mixture import SourcePosition
 from clanker.prep.specs import STATE_FILE, data_key, is_hub
 from clanker.tables import Table, to_table
 
@@ -47,7 +47,7 @@ class PrepState:
     holdout: Holdout | None = None  # None until the tokenizer and the validation split exist
     shards: tuple[ShardRecord, ...] = ()
     files: dict[str, FileRecord] = field(default_factory=dict)
-    places: tuple[Place, ...] = ()
+    places: tuple[SourcePosition, ...] = ()
     withheld: int = 0  # training documents that the holdout has claimed so far
     skipped: dict[str, int] = field(default_factory=dict)  # in validation, and by the chat template
     holds_conversations: bool = False  # so the tokenizer needs a chat format
@@ -139,7 +139,7 @@ class Workspace:
             encoding=found.options.encoding or options.encoding,
         )
         if data_key(lenient, found.pins) == data_key(options, pins):
-            if self._is_sound(self.path, found):
+            if self._is_intact(self.path, found):
                 self.state = dataclasses.replace(found, options=options, pins=found.pins | pins)
                 return
         elif lenient != options and found.train_tokens:
@@ -166,7 +166,7 @@ class Workspace:
                 and (best is None or found.train_tokens > best[1].train_tokens)
             ):
                 best = path.parent, found
-        if best is not None and self._is_sound(*best):
+        if best is not None and self._is_intact(*best):
             folder, found = best
             for name in found.files:
                 link_or_copy(folder / name, self.path / name)
@@ -176,7 +176,7 @@ class Workspace:
             log.info("Reusing the tokenizer and %s of %s.", shards, folder)
 
     @staticmethod
-    def _is_sound(folder: Path, state: PrepState) -> bool:
+    def _is_intact(folder: Path, state: PrepState) -> bool:
         try:
             verify_files(folder, state.files)
         except DamagedError as error:

@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from clanker.errors import UsageError
+from clanker.errors import UsageError, unreadable_as
 from clanker.recipe.schema import Recipe
 from clanker.tables import Table, from_table, to_table
 from clanker.text_files import decode
@@ -17,10 +17,8 @@ except ModuleNotFoundError:  # a laptop that drives Modal from Python 3.10, wher
 
 
 def read_table(path: Path) -> Table:
-    try:
+    with unreadable_as(UsageError, f"The recipe {path}"):
         return _parse_table(path.read_bytes(), str(path))
-    except OSError as error:
-        raise UsageError(f"The recipe {path} cannot be read: {error.strerror}.") from None
 
 
 def _parse_table(content: bytes, where: str) -> Table:

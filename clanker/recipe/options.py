@@ -18,6 +18,7 @@ from clanker.sizes import DEFAULT_SIZE, SIZES
 
 DEFAULT_HOURS = 12.0  # of a session
 _BY_SIZE = "by size"
+_USUAL, _TINY = SIZES[DEFAULT_SIZE], SIZES["tiny"]
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,12 @@ class RecipeOptions:
         COUNT,
         if_unset=_BY_SIZE,
     )
-    seq_len: int | None = option("Tokens per row.", COUNT, if_unset="8192; 256 for tiny")
-    rope_scale: float | None = option("NTK scale of RoPE.", FiniteRange(min=1), if_unset="16")
+    seq_len: int | None = option(
+        "Tokens per row.", COUNT, if_unset=f"{_USUAL.seq_len}; {_TINY.seq_len} for tiny"
+    )
+    rope_scale: float | None = option(
+        "NTK scale of RoPE.", FiniteRange(min=1), if_unset=f"{_USUAL.rope_scale:g}"
+    )
     d_model: int | None = option("Width of the network.", COUNT, if_unset=_BY_SIZE)
     n_layers: int | None = option("Number of blocks.", COUNT, if_unset=_BY_SIZE)
     n_heads: int | None = option("Attention heads.", COUNT, if_unset=_BY_SIZE)
@@ -69,7 +74,9 @@ class BudgetOptions:
     HEADING = "The run's length"
 
     budget_hours: float | None = option(
-        "The whole run's length, in hours of training steps.", POSITIVE, if_unset="20; 0.1 for tiny"
+        "The whole run's length, in hours of training steps.",
+        POSITIVE,
+        if_unset=f"{_USUAL.budget_hours:g}; {_TINY.budget_hours:g} for tiny",
     )
     tokens: int | None = option("The whole run's length, in tokens.", COUNT)
     steps: int | None = option("The whole run's length, in optimizer steps.", COUNT)

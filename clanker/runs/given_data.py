@@ -4,8 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from clanker.data.folder import DataFolder
+from clanker.devices.probe import probe
 from clanker.errors import DamagedError, UsageError
-from clanker.runs.request import DataEstimate, RunPlan
+from clanker.runs.options import TrainOptions
+from clanker.runs.request import DataEstimate, RunPlan, SessionRequest
+from clanker.storage.run import RunFolder
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,15 @@ class GivenData:
         if plan.history.record is None:
             raise UsageError("A new run needs --data-dir. `clanker prep` makes such a folder.")
         return DataFolder.open(Path(plan.history.record.data_dir))
+
+
+def request_for(
+    options: TrainOptions, ckpt_dir: Path, data_dir: Path | None, started: float
+) -> SessionRequest:
+    """What `clanker train` and `clanker.train` ask for."""
+    gpus, deadline = probe(options.session.device), options.session.ends_at(started)
+    folder, data = RunFolder(ckpt_dir), GivenData(data_dir)
+    return SessionRequest(options, folder, data, gpus, deadline, data_dir=data_dir, started=started)
 
 
 def check_data(data: DataFolder, plan: RunPlan) -> None:

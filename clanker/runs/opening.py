@@ -14,8 +14,8 @@ from clanker.devices.probe import choose_device
 from clanker.errors import UsageError
 from clanker.log import log
 from clanker.mirror.history import History, open_history
+from clanker.planning.dataset import long_document_warning
 from clanker.planning.estimate import MOST_PASSES, Machine, Plan
-from clanker.planning.long_data import shortage
 from clanker.planning.measured import find_speed
 from clanker.planning.render import short_form
 from clanker.recipe.budget import Budget, BudgetSchedule, Counters
@@ -196,7 +196,7 @@ def _check_room(plan: RunPlan, data: DataEstimate) -> bool:
 
 
 def _new_run(request: SessionRequest, plan: RunPlan, data: DataFolder) -> tuple[RunRecord, Recipe]:
-    if complaint := shortage(plan.recipe, data.meta):
+    if complaint := long_document_warning(plan.recipe, data.meta):
         log.warning("%s", complaint)
     init_from = request.options.recipe.init_from
     record = RunRecord(

@@ -40,7 +40,7 @@ class SessionOptions:
     )
     recompute: bool | None = flag("Recompute activations even if a row fits without.")
     ckpt_every: int = option("Steps between checkpoints.", COUNT, default=250)
-    ckpt_minutes: float = option("The most minutes between checkpoints.", POSITIVE, default=20)
+    ckpt_minutes: float = option("Maximum minutes between checkpoints.", POSITIVE, default=20)
     val_every: int = option(
         "Steps between validations; 0 for none.", WholeNumber(min=0), default=250
     )

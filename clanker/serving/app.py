@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from clanker.errors import summary_of
-from clanker.serving.options import MOST_BODY_BYTES
+from clanker.serving.options import MAX_BODY_BYTES
 from clanker.serving.protocol import ApiError, Body
 from clanker.serving.replies import CompletionReply, event
 from clanker.serving.service import Service
@@ -78,13 +78,13 @@ async def _error_response(request: Request, error: Exception) -> Response:
 
 
 async def _read_body(request: Request) -> bytes:
-    message = f"The body is over the limit of {MOST_BODY_BYTES:,} bytes."
-    if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
+    message = f"The body is over the limit of {MAX_BODY_BYTES:,} bytes."
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise ApiError(413, message)
     content = bytearray()
     async for part in request.stream():
         content += part
-        if len(content) > MOST_BODY_BYTES:
+        if len(content) > MAX_BODY_BYTES:
             raise ApiError(413, message)
     return bytes(content)
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from clanker.errors import UsageError
 from clanker.options import COUNT, WholeNumber, option
 
-MOST_BODY_BYTES = 2**21
-MOST_NEW_TOKENS = 4096
-MOST_CHOICES = 64  # in one request: its prompts times `n`
+MAX_BODY_BYTES = 2**21
+MAX_NEW_TOKENS = 4096
+MAX_CHOICES = 64  # in one request: its prompts times `n`
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,8 @@ class ListenOptions:
 
 @dataclass(frozen=True)
 class CapacityOptions:
-    max_batch: int = option("The most sequences that are decoded together.", COUNT, default=32)
-    max_queue: int = option("The most sequences that may wait for a place.", COUNT, default=256)
+    max_batch: int = option("Maximum sequences decoded together.", COUNT, default=32)
+    max_queue: int = option("Maximum sequences waiting in the queue.", COUNT, default=256)
     context: int | None = option(
-        "The most tokens in a prompt.", COUNT, if_unset="what the model was trained for"
+        "Maximum tokens in a prompt.", COUNT, if_unset="what the model was trained for"
     )

@@ -5,10 +5,10 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from clanker.serving.options import MOST_CHOICES, MOST_NEW_TOKENS
+from clanker.serving.options import MAX_CHOICES, MAX_NEW_TOKENS
 from clanker.tables import Table
 
-# Parameters that we cannot honour, with the values at which they ask for nothing.
+# Unsupported parameters, with the values at which they have no effect and so are accepted.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
     "frequency_penalty": (0,),
@@ -27,7 +27,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 }
 _LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key")  # which change no answer
 
-NewTokens = Annotated[int, Field(ge=0, le=MOST_NEW_TOKENS)]
+NewTokens = Annotated[int, Field(ge=0, le=MAX_NEW_TOKENS)]
 StopText = Annotated[str, Field(min_length=1, max_length=256)]
 
 
@@ -57,7 +57,7 @@ class Body(BaseModel):
     model: str | None = None  # there is one model, and it answers to any name
     max_tokens: NewTokens | None = None
     max_completion_tokens: NewTokens | None = None
-    n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] | None = None
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
     stop: StopText | Annotated[list[StopText], Field(max_length=16)] | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
@@ -78,8 +78,7 @@ class Body(BaseModel):
         for name, value in (body.model_extra or {}).items():
             if value is not None and name not in _LABELS and value not in _NEUTRAL.get(name, ()):
                 close = difflib.get_close_matches(name[:80], cls.model_fields, 1, cutoff=0.8)
-                hint = f" Did you mean {close[0]}?" if close else ""
-                raise unsupported(name[:80], f"This server cannot honour it.{hint}")
+                raise unsupported(name[:80], f"Did you mean {close[0]}?" if close else "")
         if len({body.max_tokens, body.max_completion_tokens} - {None}) > 1:
             message = "max_tokens and max_completion_tokens differ. Give one of them."
             raise ApiError(400, message, "max_tokens")
@@ -112,6 +111,5 @@ class CompletionBody(Body):
 
 
 def unsupported(name: str, reason: str) -> ApiError:
-    return ApiError(
-        400, f"The parameter {name} is refused. {reason}", name, "unsupported_parameter"
-    )
+    message = f"The parameter {name} is not supported. {reason}".rstrip()
+    return ApiError(400, message, name, "unsupported_parameter")

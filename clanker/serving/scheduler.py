@@ -34,9 +34,9 @@ class Choice:
 
 
 class Scheduler:
-    def __init__(self, generator: Generator, most_active: int, most_waiting: int) -> None:
+    def __init__(self, generator: Generator, max_active: int, max_waiting: int) -> None:
         self._generator = generator
-        self._most_active, self._most_waiting = most_active, most_waiting
+        self._max_active, self._max_waiting = max_active, max_waiting
         self._waiting: deque[Choice] = deque()
         self._active: dict[Choice, Generation] = {}
         self._changed = threading.Condition()
@@ -47,10 +47,10 @@ class Scheduler:
     def submit(self, choices: Sequence[Choice]) -> None:
         """All of them, or none."""
         with self._changed:
-            if len(choices) > self._most_waiting:
-                raise ApiError(400, f"A request may ask for {self._most_waiting} choices.", "n")
-            if len(self._waiting) + len(choices) > self._most_waiting:
-                message = f"The queue of {self._most_waiting} sequences is full. Try again soon."
+            if len(choices) > self._max_waiting:
+                raise ApiError(400, f"A request may ask for {self._max_waiting} choices.", "n")
+            if len(self._waiting) + len(choices) > self._max_waiting:
+                message = f"The queue of {self._max_waiting} sequences is full. Try again soon."
                 raise ApiError(429, message, code="rate_limit_exceeded")
             self._waiting.extend(choices)
             self._changed.notify()
@@ -105,7 +105,7 @@ class Scheduler:
 
     def _fits(self, batch: Sequence[Choice]) -> bool:
         lengths = [min(choice.request.length, self._generator.context) for choice in batch]
-        return len(batch) <= self._most_active and self._generator.runner.fits(lengths)
+        return len(batch) <= self._max_active and self._generator.runner.fits(lengths)
 
     def _step(self) -> None:
         self._generator.runner.step(list(self._active.values()))

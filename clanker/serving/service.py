@@ -10,7 +10,7 @@ from clanker.inference.generation import Request
 from clanker.inference.loaded_model import LoadedModel
 from clanker.inference.options import DEFAULT_ANSWER_TOKENS, SamplingOptions
 from clanker.serving.logprobs import logprobs_of
-from clanker.serving.options import MOST_CHOICES, CapacityOptions
+from clanker.serving.options import MAX_CHOICES, CapacityOptions
 from clanker.serving.protocol import ApiError, Body, ChatBody, CompletionBody, unsupported
 from clanker.serving.replies import ChatReply, CompletionReply
 from clanker.serving.scheduler import Choice, Scheduler
@@ -44,12 +44,12 @@ class Service:
 
     def complete(self, content: bytes, notify: Callable[[], None]) -> tuple[Body, CompletionReply]:
         body, model = CompletionBody.parse(content), self._model
-        if len(body.prompts) * (body.n or 1) > MOST_CHOICES:
-            raise ApiError(400, f"A request may ask for {MOST_CHOICES} choices in all.", "prompt")
+        if len(body.prompts) * (body.n or 1) > MAX_CHOICES:
+            raise ApiError(400, f"A request may ask for {MAX_CHOICES} choices at most.", "prompt")
         if body.logprobs is not None and not model.kind.has_causal_mode:
-            raise unsupported("logprobs", "This model's attention looks both ways, so it has none.")
+            raise unsupported("logprobs", "This model's bidirectional attention gives no logprobs.")
         if body.logprobs is not None and body.stream:
-            raise unsupported("logprobs", "They are worked out at the end, so not in a stream.")
+            raise unsupported("logprobs", "Log-probabilities cannot be streamed.")
         try:
             prompts = [p if isinstance(p, str) else model.checked_ids(p) for p in body.prompts]
         except UsageError as error:

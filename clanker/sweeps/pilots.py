@@ -25,7 +25,7 @@ SWEEP_HELP = {  # of the options that mean something else in a sweep
     "steps": f"Each pilot's length, in optimizer steps. [default: {DEFAULT_STEPS}]",
     "tokens": "Each pilot's length, in tokens.",
     "budget_hours": "Each pilot's length, in hours of training steps.",
-    "max_dollars": "The most that all the pilots together may cost. Give it each time.",
+    "max_dollars": "The spending limit of all the pilots together. Give it each time.",
 }
 
 

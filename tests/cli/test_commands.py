@@ -1,4 +1,7 @@
 import json
+import pkgutil
+import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -39,6 +42,17 @@ def test_the_scripts_work_from_any_folder_and_training_needs_no_cloud_library(tr
         assert not HEAVY & imported_by(ROOT / script, "--help", cwd=tmp_path)
 
 
+@pytest.mark.parametrize("script", ["a100_train.py", "train.py", "prep.py"])
+def test_a_script_names_steps_and_files_that_exist(script):
+    guide = runpy.run_path(str(ROOT / script))["__doc__"]
+    steps = re.findall(r"^\d\. (\S+)\.py +(\S+)", guide, re.MULTILINE)
+    assert len(steps) >= 4
+    for path, name in steps:
+        assert callable(pkgutil.resolve_name(f"clanker.{path.replace('/', '.')}:{name}"))
+    for path in re.findall(r"(?:clanker|model)/[\w/]*(?:\.py)?", guide):
+        assert (ROOT / path).exists()
+
+
 @pytest.mark.parametrize("name", COMMANDS)
 def test_every_help_has_an_example(name):
     assert f"Example:\n    clanker {name}" in clanker(name, "--help").ok().out
@@ -66,7 +80,7 @@ def test_a_sweeps_help_speaks_of_pilots_and_offers_no_chain():
         ("launch --lr 3e-4", "Use --lr-scale. It multiplies"),
         ("launch --batch_size 8", "Use --batch."),
         ("launch --seq_len=512", "Use --seq-len."),
-        ("launch --resume", "also goes on with it"),
+        ("launch --resume", "also resumes it"),
         ("launch --lr-scale 0.5,1", "run a sweep"),
         ("train --dataset books", "Use --data-dir."),
         ("plan --source books", "Use --scale."),

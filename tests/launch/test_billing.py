@@ -170,8 +170,8 @@ def test_a_chain_outlasts_a_prep_of_many_sessions(flags, run, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import sys\nif 'launch' in sys.orig_argv:\n"
         "    import clanker.prep.shard_writer as sharding\n"
-        "    sharding.BATCH_CHARS, sharding.SHARD_TOKENS, pack = 10_000, 1, sharding.pack\n"
-        "    sharding.pack = lambda *arguments: pack(*arguments[:-1], 0.0)\n"
+        "    sharding.BATCH_CHARS, sharding.SHARD_TOKENS, pack = 10_000, 1, sharding.write_shards\n"
+        "    sharding.write_shards = lambda *arguments: pack(*arguments[:-1], 0.0)\n"
     )
     result = clanker(*flags, "--chain", cwd=tmp_path, env={"PYTHONPATH": str(tmp_path)}).ok()
     assert result.err.count("The time box ended with") > 3

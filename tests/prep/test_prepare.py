@@ -235,7 +235,7 @@ def test_the_reference_takes_over_when_the_fast_encoder_differs(prep, corpus, tm
         "    return self.backend.encode_batch_flat([text.replace('a', 'b') for text in texts])\n"
         "e._fast_backend = lambda tokenizer: Liar(real(tokenizer))"
     )
-    assert "takes over" in prep("--source", corpus, hook=lying).ok().err
+    assert "Starting over without it" in prep("--source", corpus, hook=lying).ok().err
     assert meta(tmp_path / "data").fingerprint == meta(tmp_path / "sound").fingerprint
 
 
@@ -264,7 +264,7 @@ def test_cutting_long_documents_changes_no_id(data, monkeypatch, seed, fast):
     rows = chosen.encode(texts).rows
     tokens, lengths = rows.tokens, rows.lengths
     expected = [[*tokenizer.encode(text), tokenizer.eot_id] for text in texts]
-    assert chosen.is_fast == fast
+    assert (chosen.fast_backend is not None) == fast
     assert (tokens.tolist(), lengths.tolist()) == (
         list(itertools.chain(*expected)),
         list(map(len, expected)),

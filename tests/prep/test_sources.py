@@ -115,7 +115,7 @@ def test_a_datasets_folder_is_shown_before_it_is_tokenized(tmp_path, command):
     own = ["--out-dir", "data/made"] if command == "prep" else ["--size", "tiny", "--prepare-only"]
     flags = [command, *own, "--source", "set", "--vocab-size", 300, "--scale", 4]
     result = clanker(*flags, cwd=tmp_path).ok()
-    before, _, after = result.err.partition("Training a 300-entry tokenizer")
+    before, _, after = result.err.partition("Training a tokenizer with a vocabulary of 300")
     for words in ("split 'train': text in 'text'", "80 documents", "test.jsonl", "'validation'"):
         assert words in before
     assert "--scale 4 asks for 4,000,000,000 tokens" in after

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from clanker.errors import UsageError
+from clanker.errors import UsageError, unreadable_as
 from clanker.prep.file_scan import FileScan
 from clanker.prep.formats.csv_rows import read_csv
 from clanker.prep.formats.json_records import read_json
@@ -41,10 +41,8 @@ def suffix_of(name: str) -> str:
 
 def read_file(path: Path, scan: FileScan, *, shuffle: bool = False) -> Iterator[str | Conversation]:
     """A suffix that we do not know means plain text."""
-    try:
+    with unreadable_as(UsageError, scan.name):
         raw, size_bytes = path.open("rb"), max(path.stat().st_size, 1)
-    except OSError as error:
-        raise UsageError(f"{scan.name} cannot be read: {error.strerror}.") from None
     scan.share_read = lambda: 1.0 if raw.closed else raw.tell() / size_bytes
     suffix, encoding = suffix_of(path.name), scan.options.encoding
     if scan.options.uses_legacy_rules and is_seven_bit(encoding):

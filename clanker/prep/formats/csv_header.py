@@ -13,7 +13,7 @@ from clanker.prep.records.field_choice import names_the_text, refuse_fields
 HEAD_LINES = 30
 NO_DELIMITER = "\x1f"  # for a file of one column, whose commas are text
 _DELIMITERS = ",;\t|"
-_MOST_TITLE_LINES = 4
+_MAX_TITLE_LINES = 4
 _NAME_CHARS, _NAME_WORDS = 64, 4
 _NUMBER = re.compile(r"[-+]?[\d.,:/ -]*\d%?")
 
@@ -87,7 +87,7 @@ def _is_title(above: Sequence[str], delimiter: str, header: Sequence[str]) -> bo
     """Whether the lines above a would-be header are a title, and not the table's own rows."""
     filled = [_filled(_split(line, delimiter)) for line in above]
     like_rows = sum(count >= _filled(header) for count in filled)
-    return like_rows <= 1 or (like_rows <= _MOST_TITLE_LINES and filled[-1] == 0)
+    return like_rows <= 1 or (like_rows <= _MAX_TITLE_LINES and filled[-1] == 0)
 
 
 def _is_header(first: Sequence[str], below: Sequence[Sequence[str]]) -> bool:

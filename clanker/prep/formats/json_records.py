@@ -13,7 +13,7 @@ from clanker.prep.records.conversations import Conversation, as_turns
 from clanker.prep.records.field_choice import names_the_text, read_records
 
 _BLOCK_CHARS = 1 << 20
-_MOST_WRAPPER_FIELDS = 1000
+_MAX_WRAPPER_FIELDS = 1000
 _DECODER = json.JSONDecoder(strict=False, parse_int=float)  # a number may have any digit count
 _BLANK = re.compile(r"[\s\ufeff\x1a]*")  # files joined end to end bring their marks along
 
@@ -94,7 +94,7 @@ class _JsonStream:
     def _wrapped_elements(self) -> _Values:
         """The records of a {"data": [...]} that is too large to be parsed whole."""
         lists: list[str] = []
-        for _ in range(_MOST_WRAPPER_FIELDS):
+        for _ in range(_MAX_WRAPPER_FIELDS):
             self._at += 1  # past the brace or the comma
             self._peek()
             name, _line = self._value()
@@ -177,7 +177,7 @@ class _JsonStream:
     def _broken(self, cause: str, line: int) -> UsageError:
         return UsageError(
             f"{self._scan.name}, line {line}: it is not JSON ({cause}), and nothing after "
-            "that can be read. Mend the file."
+            "that can be read. Fix the file."
         )
 
 

@@ -1,5 +1,6 @@
 """Parquet and Arrow. Only the chosen columns are read, a few rows at a time."""
 
+import itertools
 import random
 import shutil
 import tempfile
@@ -18,7 +19,7 @@ from clanker.prep.records.field_choice import SAMPLE_RECORDS, choose_layout
 from clanker.prep.records.layout import Layout
 
 _BATCH_BYTES = 8_000_000
-_MOST_BYTES_PER_CHAR = 4
+_MAX_BYTES_PER_CHAR = 4
 
 _Batches = Iterator[tuple[int, Any]]  # each after the number of rows before it
 
@@ -55,9 +56,7 @@ class _Parquet:
 
     def batches(self, columns: Sequence[str]) -> _Batches:
         groups = list(map(self._file.metadata.row_group, range(self._file.num_row_groups)))
-        first_rows = [0]
-        for group in groups:
-            first_rows.append(first_rows[-1] + group.num_rows)
+        first_rows = [0, *itertools.accumulate(group.num_rows for group in groups)]
         order = list(range(len(groups)))
         if self._shuffle:
             random.Random(0).shuffle(order)
@@ -69,7 +68,7 @@ class _Parquet:
             chosen = (chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(prefixes))
             size_bytes = sum(chunk.total_uncompressed_size for chunk in chosen)
             row_bytes = size_bytes // max(group.num_rows, 1) + 1
-            if row_bytes > MAX_RECORD_CHARS * _MOST_BYTES_PER_CHAR:
+            if row_bytes > MAX_RECORD_CHARS * _MAX_BYTES_PER_CHAR:
                 raise self._scan.too_large(f"row {row + 1}")
             rows = min(max(_BATCH_BYTES // row_bytes, 1), 256)
             for batch in self._file.iter_batches(rows, [index], list(columns), use_threads=False):
