@@ -15,7 +15,6 @@ _OPTIONS = (
     ("--batch", "--batch-size", "It counts the rows of a step, over all GPUs."),
     ("--init-from", "--model --model-name --model-name-or-path --parent", ""),
     ("--source", "--data --dataset --text", "A Hub dataset is written as hf:org/name."),
-    ("--scale", "--source --data --dataset", "It is in billions of tokens. Or give --data-dir."),
     ("--data-dir", "--source --data --dataset", "It names a folder that `clanker prep` made."),
     ("--seq-len", "--context --max-length --max-seq-len", ""),
     ("--max-dollars", "--dollars", "`clanker plan --dollars` turns money into a budget."),

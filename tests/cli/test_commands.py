@@ -83,7 +83,7 @@ def test_a_sweeps_help_speaks_of_pilots_and_offers_no_chain():
         ("launch --resume", "also resumes it"),
         ("launch --lr-scale 0.5,1", "run a sweep"),
         ("train --dataset books", "Use --data-dir."),
-        ("plan --source books", "Use --scale."),
+        ("plan --data books", "Use --source."),
         ("status --lr 1", "No such option"),
         ("sweep --lr-scale 0.5 1 2", "with commas"),
         ("sweep --n-layers 2,4", "--set model.n_layers=X,Y"),

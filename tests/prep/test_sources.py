@@ -93,7 +93,7 @@ def test_conversations_that_turn_up_late_get_the_default_template(prep, talks, d
     val = write_jsonl(tmp_path / "val.jsonl", documents(5, seed=9))
     flags = ["--source", mixed, "--val-source", val, "--tokenizer", data]
     result = prep(*flags, vocab=(), hook="import clanker.prep.preview as v; v._CHARS = 999").ok()
-    assert "starts over" in result.err and "added to its vocabulary" in result.err
+    assert "Starting over" in result.err and "added to its vocabulary" in result.err
     assert (meta(tmp_path / "data").conversations, meta(tmp_path / "data").vocab_size) == (120, 302)
 
 
