@@ -18,7 +18,8 @@ from clanker.inference.options import DEFAULT_ANSWER_TOKENS, DEFAULT_NEW_TOKENS,
 from clanker.options import checked
 from clanker.runs.given_data import request_for
 from clanker.runs.options import TrainOptions
-from clanker.runs.status import Status, read_status
+from clanker.runs.reader import read_status
+from clanker.runs.status import Status
 from clanker.training import command
 from clanker.training.ranks import Ranks
 from clanker.watching.step_report import StepReport

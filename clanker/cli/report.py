@@ -6,11 +6,8 @@ from pathlib import Path
 from clanker.cli.subcommand import command_of
 from clanker.log import printable
 from clanker.options import PATH, option
-from clanker.runs.status import status_of
-from clanker.runs.view import RunView
-from clanker.storage.costs import dollars_spent
-from clanker.storage.places import find_run
-from clanker.storage.run import RunFolder
+from clanker.runs.reader import find_run
+from clanker.storage.places import find_path, is_hub_id
 from clanker.sweeps.ranking import verdict
 
 
@@ -26,20 +23,8 @@ def command(names: tuple[str, ...], options: ReportOptions) -> None:
     """Write one HTML page with the curves, speed, cost and samples of one or more runs."""
     from clanker.watching.report import write_report
 
-    places = [find_run(name) for name in names]
-    views = [
-        RunView.of_folder(place) if isinstance(place, RunFolder) else _of_mirror(place)
-        for place in places
-    ]
-    folder = places[0].path if isinstance(places[0], RunFolder) else Path()
+    views = [find_run(name).view() for name in names]
+    folder = Path() if is_hub_id(names[0]) else find_path(names[0])
     out = options.out or folder / "report.html"
     write_report(views, verdict(views), out)
     print(printable(f"The report is in {out}."))
-
-
-def _of_mirror(repo: str) -> RunView:
-    from clanker.mirror.fetching import read_mirror
-
-    newest, events, recipe = read_mirror(repo)
-    status = status_of(newest.run, newest, events, running=False)
-    return RunView(status, events, recipe, dollars_spent(events), newest.run)

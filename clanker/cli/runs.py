@@ -1,6 +1,5 @@
 """`clanker runs`."""
 
-import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,9 +8,9 @@ from clanker.errors import ClankerError
 from clanker.log import log, printable
 from clanker.options import PATH, option
 from clanker.runs.listing import describe_runs
-from clanker.runs.view import RunView
-from clanker.storage.places import RUNS_ROOT
-from clanker.storage.run import RUN_FILE, RunFolder
+from clanker.runs.reader import FolderReader
+from clanker.storage.places import RUNS_ROOT, runs_in
+from clanker.storage.run import RunFolder
 
 
 @dataclass(frozen=True)
@@ -23,14 +22,13 @@ class RunsOptions:
 def command(options: RunsOptions, output: OutputOptions) -> None:
     """List the runs on this machine, with their state, score and cost."""
     root, views = options.runs_root, {}
-    for path in sorted(root.glob(f"*/{RUN_FILE}")):
+    for name in runs_in(root):
         try:
-            views[path.parent.name] = RunView.of_folder(RunFolder(path.parent))
+            views[name] = FolderReader(RunFolder(root / name)).view()
         except ClankerError as error:
-            log.warning("%s cannot be read. %s", path.parent, error)
+            log.warning("%s cannot be read. %s", root / name, error)
     if output.json:
         for name, view in views.items():
-            extras = {"folder": str(root / name), "dollars": view.dollars}
-            print_json({**dataclasses.asdict(view.status), **extras})
+            print_json({**view.as_table(), "folder": str(root / name)})
     else:
         print(printable(describe_runs(views) if views else f"There are no runs in {root}."))

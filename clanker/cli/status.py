@@ -9,9 +9,8 @@ import click
 from clanker.cli.subcommand import OutputOptions, command_of, print_json
 from clanker.log import printable
 from clanker.options import flag
-from clanker.runs.status import Status, describe, read_status
-from clanker.storage.places import find_run
-from clanker.storage.run import RunFolder
+from clanker.runs.reader import MirrorReader, find_run
+from clanker.runs.status import describe
 
 _FOLDER_SECONDS = 2.0
 _MIRROR_SECONDS = 60.0
@@ -25,32 +24,17 @@ class StatusOptions:
 @command_of(StatusOptions, OutputOptions, arguments="RUN", example="clanker status checkpoints/08b")
 def command(run: str, options: StatusOptions, output: OutputOptions) -> None:
     """Show where a run stands. RUN is its folder, its name under checkpoints/, or its mirror."""
-    place, shown = find_run(run), None
+    shown = None
     while True:
-        status = read_status(place) if isinstance(place, RunFolder) else _of_mirror(place)
-        if status != shown:
-            if options.watch and not output.json:
-                click.clear()
-            print_status(shown := status, output)
+        reader = find_run(run)
+        if (status := reader.status()) != shown:
+            if output.json:
+                print_json(dataclasses.asdict(status))
+            else:
+                if options.watch:
+                    click.clear()
+                print(printable(describe(status)), flush=True)
+            shown = status
         if not options.watch or status.state == "finished":
             return
-        time.sleep(_FOLDER_SECONDS if isinstance(place, RunFolder) else _MIRROR_SECONDS)
-
-
-def print_status(status: Status, output: OutputOptions) -> None:
-    if output.json:
-        print_json(dataclasses.asdict(status))
-    else:
-        print(printable(describe(status)), flush=True)
-
-
-def _of_mirror(repo: str) -> Status:
-    from clanker.mirror.fetching import read_mirror
-    from clanker.runs.status import status_of
-
-    newest, events, _ = read_mirror(repo)
-    status = status_of(newest.run, newest, events, running=False)
-    if status.state == "finished":
-        return status
-    note = "A mirror shows its last upload, and cannot tell whether a session is running."
-    return dataclasses.replace(status, warnings=(*status.warnings, note))
+        time.sleep(_MIRROR_SECONDS if isinstance(reader, MirrorReader) else _FOLDER_SECONDS)

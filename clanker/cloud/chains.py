@@ -13,9 +13,8 @@ from clanker.cloud.calls import BillingError
 from clanker.cloud.request import ModalRequest, new_id
 from clanker.cloud.services import CloudServices
 from clanker.errors import UsageError
-from clanker.launch.chain import Streak, count_saves
 from clanker.log import log
-from clanker.runs.status import read_status
+from clanker.runs.stop_rules import Streak, count_saves, reason_to_stop
 from clanker.storage.run import RunFolder
 from clanker.tables import from_table, to_table
 
@@ -184,25 +183,18 @@ def _judge(services: CloudServices, run: str, chain: Chain) -> Chain:
     if request.max_dollars is not None:
         ledger.set_limit(request.max_dollars)
         services.patiently(services.runs.commit)
-    account, ended = ledger.account(), streak.complaint
+    account, ended = ledger.account(), streak.reason_to_give_up
     rate = services.dollars_per_hour(request.hardware)
     # Only after a session of this chain, whose request may have raised the budget.
     if not chain.judged and (reason := reason_not_to_train(folder, request)):
         ended = reason
-    elif not account.affordable_seconds(rate, request.hours * 3600):
-        ended = account.complaint
+    elif not account.can_afford(rate, request.hours * 3600):
+        ended = account.limit_reached
     return replace(chain, streak=streak, judged=True, ended=ended)
 
 
 def reason_not_to_train(folder: RunFolder, request: ModalRequest) -> str | None:
     """Why a GPU would find nothing to do."""
-    if request.is_smoke or not (checkpoints := folder.checkpoints()):
+    if request.is_smoke:
         return None
-    if checkpoints[0].record.has_given_up:
-        return "the run has diverged for good"
-    status, last_step = read_status(folder), request.options.train.session.stop_at_step
-    if status.state == "finished":
-        return "the run is finished"
-    if last_step and status.step >= last_step:
-        return f"the run has reached --stop-at-step {last_step}"
-    return None
+    return reason_to_stop(folder, request.options.train.session.stop_at_step)

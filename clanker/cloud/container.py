@@ -18,10 +18,10 @@ from clanker.cloud.services import CloudServices, Volume, stop_key
 from clanker.cloud.store import Lease
 from clanker.devices.cards import parse_gpu
 from clanker.errors import UsageError
-from clanker.launch.chain import count_saves
 from clanker.log import log
 from clanker.planning.modal_hardware import PREP_HARDWARE, Hardware
 from clanker.runs.request import PREP_PRICE_VARIABLE
+from clanker.runs.stop_rules import count_saves
 from clanker.tables import Table
 
 KILLED = 128 + 9
@@ -94,9 +94,7 @@ def use_model(
     """A command that only reads the run. What it prints is returned."""
     with closing(open_bill(services, run, hardware)) as bill:
         services.reload(services.data)
-        rate = services.dollars_per_hour(hardware)
-        if not bill.earlier.affordable_seconds(rate, _SHORTEST_TOOL_SECONDS):
-            raise UsageError(f"Nothing is run: {bill.earlier.complaint}.")
+        bill.earlier.require(services.dollars_per_hour(hardware), _SHORTEST_TOOL_SECONDS)
         child = Child(arguments, services.advice(run), capture=True)
         try:
             while child.is_running:

@@ -15,10 +15,10 @@ from clanker.cloud.outages import CloudUnavailableError
 from clanker.cloud.request import BACKSTOP_SECONDS, DAY_SECONDS, ModalRequest
 from clanker.cloud.services import CloudServices
 from clanker.errors import ClankerError, UsageError
-from clanker.launch.chain import Streak, count_saves
 from clanker.launch.checks import run_name
 from clanker.log import log
 from clanker.planning.modal_hardware import PREP_HARDWARE
+from clanker.runs.stop_rules import Streak, count_saves
 from clanker.storage.run import FAILURE_FILE
 from clanker.tables import Table, from_table, to_table
 
@@ -124,9 +124,8 @@ class Coordinator:
         """Refuses a session that the spending limit leaves no room for."""
         account, request = self._services.ledger(self._run).account(), self._request
         rate = self._services.dollars_per_hour(request.hardware)
-        if not (seconds := account.affordable_seconds(rate, request.hours * 3600)):
-            raise UsageError(f"No session is started: {account.complaint}.")
-        return seconds
+        account.require(rate, request.hours * 3600)
+        return min(account.seconds_left(rate), request.hours * 3600)
 
     def _carry_out(self, function: str) -> Table:
         """A call that crashes or is lost is made again after a pause, within the session's box."""

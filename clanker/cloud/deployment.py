@@ -87,8 +87,7 @@ def _lapse(services: CloudServices, chain: chains.Chain, mirror: MirrorTarget | 
 def _hours_left(services: CloudServices, chain: chains.Chain, mirror: MirrorTarget | None) -> float:
     """The most that the budget and the spending limit allow. Infinite if neither gives hours."""
     request, run = chain.order, str(chain.order.run)
-    account = services.ledger(run).account()
-    account = replace(account, limit=request.max_dollars or account.limit)
+    account = services.ledger(run).account().with_limit(request.max_dollars)
     paid_hours = account.seconds_left(services.dollars_per_hour(request.hardware)) / 3600
     record, checkpoints = services.folder(run).record(), services.folder(run).checkpoints()
     newest = checkpoints[0].record if checkpoints else None

@@ -78,7 +78,7 @@ class Laptop:
             )
 
     def run(self, name: str) -> VolumeRun:
-        return VolumeRun(self.run_files, name)
+        return VolumeRun(self.services, self.run_files, name)
 
     def session(self, options: LaunchOptions, cloud: CloudOptions, kind: str = "train") -> int:
         if kind == "smoke":
@@ -152,9 +152,9 @@ class Laptop:
 
     def after_stop(self, run: str) -> str | None:
         """What is saved, and where. A stop cuts the last upload short."""
-        if not self.run(run).has_checkpoint():
+        if not self.run(run).checkpoints():
             return None
-        status = self.run(run).status(running=False, with_metrics=False)
+        status = self.run(run).status(events=())
         saved = f"Step {status.step} is saved on the volume."
         if status.mirror is None:
             return saved
@@ -205,7 +205,7 @@ class Laptop:
         return 0
 
     def serve(self, endpoint: Endpoint) -> None:
-        if not self.run(endpoint.run).has_checkpoint():
+        if not self.run(endpoint.run).checkpoints():
             raise UsageError(f"There is no run {endpoint.run} with a checkpoint on the volume.")
         url = self.deploy_endpoint(endpoint.app_name(self.services.app_name), endpoint)
         rate = self.services.dollars_per_hour(endpoint.hardware)
@@ -269,11 +269,11 @@ class Laptop:
         rate, account = self.services.dollars_per_hour(request.hardware), Account()
         with suppress(Exception):  # the coordinator enforces it
             account = self.run(request.run).account() if request.run else account
-        account = replace(account, limit=request.max_dollars or account.limit)
-        hours = account.affordable_seconds(rate, request.hours * 3600) / 3600
+        account = account.with_limit(request.max_dollars)
+        hours = min(account.seconds_left(rate) / 3600, request.hours)
         prep_rate = self.services.dollars_per_hour(PREP_HARDWARE)
         prep = f"Prep runs on CPUs first, at ${prep_rate:.2f} an hour."
-        if request.trains and hours:
+        if request.trains and account.can_afford(rate, request.hours * 3600):
             most = math.ceil(100 * rate * (hours + BACKSTOP_SECONDS / 3600)) / 100
             prep = (
                 f"A session of {hours:.3g} h on {request.gpu} costs about ${rate * hours:,.2f} at "

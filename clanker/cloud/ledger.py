@@ -4,7 +4,6 @@ It is kept on the volume, a file for each container, so none overwrites another 
 """
 
 import json
-import math
 import threading
 import time
 from collections.abc import Iterable
@@ -15,18 +14,15 @@ from pathlib import Path
 from clanker.cloud.request import new_id
 from clanker.devices.cards import EGRESS_DOLLARS_PER_GIB, FREE_EGRESS_GIB
 from clanker.manifest import write_file
+from clanker.runs.spending import Balance
 
 BILLS = ".bills"
 LIMIT_FILE = "limit.json"
 PLATFORM_SECONDS = 3.0  # billed beside ours, while a container's runtime starts and ends
-_SHORTEST_SESSION_SECONDS = 600.0
-_OVERRUN_SECONDS = 120.0  # by which a session may outlast its box
 
 
 @dataclass(frozen=True)
-class Account:
-    spent: float = 0.0
-    limit: float | None = None
+class Account(Balance):
     egress_bytes: int = 0  # whose price is part of `spent`
 
     @classmethod
@@ -51,27 +47,9 @@ class Account:
         added = dollars + after.egress_dollars - self.egress_dollars
         return replace(after, spent=self.spent + added)
 
-    def seconds_left(self, dollars_per_hour: float) -> float:
-        if self.limit is None:
-            return math.inf
-        return (self.limit - self.spent) / dollars_per_hour * 3600
-
-    def affordable_seconds(self, dollars_per_hour: float, wanted_seconds: float) -> float:
-        """0 if what is left would only pay for starting up."""
-        seconds = min(self.seconds_left(dollars_per_hour), wanted_seconds)
-        return seconds if seconds >= min(wanted_seconds / 2, _SHORTEST_SESSION_SECONDS) else 0.0
-
-    def box_seconds(self, dollars_per_hour: float, wanted_seconds: float) -> float:
-        """A session's time box. Where the limit cuts it, money is kept back for an overrun."""
-        left = self.seconds_left(dollars_per_hour)
-        return min(wanted_seconds, left - min(_OVERRUN_SECONDS, left / 5))
-
-    @property
-    def complaint(self) -> str:
-        return (
-            f"the spending limit is reached: ${self.spent:,.2f} of ${self.limit:,.2f} is spent, "
-            "and the rest does not pay for a session. Raise --max-dollars to go on"
-        )
+    def with_limit(self, dollars: float | None) -> "Account":
+        """A limit that a command gives takes the place of the remembered one."""
+        return replace(self, limit=dollars or self.limit)
 
 
 @dataclass(frozen=True)

@@ -1,59 +1,58 @@
 """The verb `list`: every run on the volume, in a line each."""
 
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 
+from clanker.cli.declaring import print_json
 from clanker.cloud import chains
+from clanker.cloud.laptop import Laptop
 from clanker.cloud.ledger import BILLS
-from clanker.cloud.services import CloudServices
-from clanker.cloud.volume_run import RemoteFiles, VolumeRun
 from clanker.errors import UsageError
-from clanker.log import format_table
+from clanker.log import printable
+from clanker.runs.listing import Row, format_rows, status_row
+from clanker.tables import Table
 
 _READERS = 4
 
 
-@dataclass(frozen=True)
-class RunSummary:
-    name: str
-    state: str  # as `status` has it, or else "preparing", "not started" or "unreadable"
-    step: int
-    progress: float
-    dollars: float
-    max_dollars: float | None
-    chain: str | None
-
-
-def list_runs(services: CloudServices, files: RemoteFiles) -> list[RunSummary]:
+def print_runs(laptop: Laptop, as_json: bool) -> None:
     """A run that has only cost money so far, or only has a chain, is listed too."""
-    names = {*files.names("/"), *files.names(BILLS), *chains.enrolled_runs(services)}
-    runs = [VolumeRun(files, name) for name in sorted(names) if not name.startswith(".")]
+    files = laptop.run_files
+    names = {*files.names("/"), *files.names(BILLS), *chains.enrolled_runs(laptop.services)}
+    visible = sorted(name for name in names if not name.startswith("."))
     with ThreadPoolExecutor(_READERS) as pool:
-        return list(pool.map(lambda run: _summarize(services, run), runs))
+        listed = list(pool.map(lambda name: _summarize(laptop, name), visible))
+    if as_json:
+        for summary, _ in listed:
+            print_json(summary)
+    elif listed:
+        rows, dollars = [row for _, row in listed], sum(summary["dollars"] for summary, _ in listed)
+        print(printable(format_rows(rows, "Run", "State", "Step", "Progress", "Cost", "Chain")))
+        print(f"In all, about ${dollars:,.2f} at list prices.")
+    else:
+        print("There are no runs on the volume.")
 
 
-def _summarize(services: CloudServices, run: VolumeRun) -> RunSummary:
-    alive, account = services.is_alive(run.name), run.account()
-    state, step, progress = "preparing" if alive else "not started", 0, 0.0
+def _summarize(laptop: Laptop, name: str) -> tuple[Table, Row]:
+    """Its fields for --json, and its line. No metrics are read, since they can be large."""
+    run, status = laptop.run(name), None
+    state, account = "preparing" if run.is_running else "not started", run.account()
     if run.exists():
         try:
-            status = run.status(alive, with_metrics=False)
-            state, step, progress = status.state, status.step, status.progress
+            status = run.status(events=())
+            state = status.state
         except UsageError:  # `status` names the cause
             state = "unreadable"
-    chain = chains.read_chain(services, run.name)
-    chain_state = chains.state_of(services, run.name, chain) if chain else None
-    return RunSummary(run.name, state, step, progress, account.spent, account.limit, chain_state)
-
-
-def describe_runs(summaries: Sequence[RunSummary]) -> str:
-    if not summaries:
-        return "There are no runs on the volume."
-    rows = [("Run", "State", "Step", "Progress", "Cost", "Chain")]
-    for run in summaries:
-        limit = "" if run.max_dollars is None else f" of ${run.max_dollars:,.2f}"
-        figures = (str(run.step), f"{run.progress:.1%}", f"${run.dollars:,.2f}{limit}")
-        rows.append((run.name, run.state, *figures, run.chain or ""))
-    total = f"In all, about ${sum(run.dollars for run in summaries):,.2f} at list prices."
-    return f"{format_table(rows)}\n{total}"
+    chain = chains.read_chain(laptop.services, name)
+    chain_state = chains.state_of(laptop.services, name, chain) if chain else None
+    summary = {
+        "name": name,
+        "state": state,
+        "step": status.step if status else 0,
+        "progress": status.progress if status else 0.0,
+        "dollars": account.spent,
+        "max_dollars": account.limit,
+        "chain": chain_state,
+    }
+    cost = f"${account.spent:,.2f}" + (f" of ${account.limit:,.2f}" if account.limit else "")
+    row = {"Run": name, "State": state, "Cost": cost, "Chain": chain_state or ""}
+    return summary, (status_row(status) if status else {}) | row

@@ -16,17 +16,17 @@ class ModalTrainer:
 
     def view(self, name: str) -> RunView | None:
         run = self.laptop.run(name)
-        return run.view(self.laptop.services.is_alive(name)) if run.exists() else None
+        return run.view() if run.exists() else None
 
     def has_limit(self, name: str) -> bool:
         return self.laptop.run(name).account().limit is not None
 
     def can_afford(self, options: LaunchOptions, max_dollars: float) -> bool:
-        account = replace(self.laptop.run(str(options.run)).account(), limit=max_dollars)
+        account = self.laptop.run(str(options.run)).account().with_limit(max_dollars)
         hardware = Hardware.with_gpu(self.cloud.gpu)
         rate = self.laptop.services.dollars_per_hour(hardware)
         hours = options.train.session.hours
-        return account.affordable_seconds(rate, hours * 3600) > 0
+        return account.can_afford(rate, hours * 3600)
 
     def train(self, options: LaunchOptions, max_dollars: float | None) -> None:
         self.laptop.session(options, replace(self.cloud, max_dollars=max_dollars))

@@ -30,7 +30,7 @@ from clanker.cloud.options import (
     ToolOptions,
     WhichRun,
 )
-from clanker.cloud.overview import describe_runs, list_runs
+from clanker.cloud.overview import print_runs
 from clanker.cloud.stopping import stop_session
 from clanker.cloud.sweep_trainer import ModalTrainer
 from clanker.cloud.uploads import Uploads
@@ -156,7 +156,7 @@ def status(which: WhichRun, options: TailOptions, output: OutputOptions) -> Acti
         run, chain_line = laptop.run(name), laptop.describe_chain(name)
         translate = laptop.services.advice(name).translate
         try:
-            standing, account = run.status(laptop.services.is_alive(name)), run.account()
+            standing, account = run.status(), run.account()
         except UsageError as error:
             message = f"{error} {chain_line}\n{translate(run.log_tail(10))}"
             raise UsageError(message.strip()) from None
@@ -175,16 +175,7 @@ def status(which: WhichRun, options: TailOptions, output: OutputOptions) -> Acti
 @command_of(OutputOptions, example=f"{PROGRAM} list")
 def list_(output: OutputOptions) -> Action:
     """Show every run on the volume: its state, its progress and what it has cost."""
-
-    def show(laptop: Laptop) -> None:
-        summaries = list_runs(laptop.services, laptop.run_files)
-        if output.json:
-            for summary in summaries:
-                print_json(dataclasses.asdict(summary))
-        else:
-            print(printable(describe_runs(summaries)))
-
-    return show
+    return lambda laptop: print_runs(laptop, bool(output.json))
 
 
 @command_of(WhichRun, StopOptions, example=f"{PROGRAM} stop --run 08b")

@@ -1,12 +1,12 @@
 """Sessions in child processes: one after another with --chain, and followed by --on-exit.
 
-No crash of a session can end the chain. The rule for giving up is Modal's too.
+No crash of a session can end the chain.
 """
 
 import signal
 import time
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from clanker.data.folder import META_FILE
 from clanker.errors import ClankerError, UsageError
@@ -17,39 +17,13 @@ from clanker.launch.options import LaunchOptions, MachineOptions
 from clanker.log import log, log_to_file
 from clanker.processes import STOP_EXIT_CODES, exit_at_once, on_stop_signals
 from clanker.runs.spending import affordable_deadline
-from clanker.storage.records import is_finished
-from clanker.storage.run import LOG_FILE, RunFolder
+from clanker.runs.stop_rules import DIVERGED, Streak, count_saves, reason_to_stop
+from clanker.storage.run import LOG_FILE
 from clanker.training.ending import upload_for_dead_session
 from clanker.training.timebox import TimeBox
 
-FAILURE_LIMIT = 3
 _PAUSE_SECONDS = 2.0
 _ATTENDED_SECONDS = 120.0  # a refusal this soon is still read by whoever typed the command
-
-
-@dataclass(frozen=True)
-class Streak:
-    """Sessions in a row that saved nothing new, and prepared no more data."""
-
-    saves: int = 0
-    failures: int = 0
-    prepared_bytes: int = 0
-
-    def after_session(self, folder: RunFolder, prepared_bytes: int = 0) -> "Streak":
-        saves = count_saves(folder)
-        advanced = saves > self.saves or prepared_bytes > self.prepared_bytes
-        failures = 0 if advanced else self.failures + 1
-        return Streak(saves, failures, max(prepared_bytes, self.prepared_bytes))
-
-    @property
-    def complaint(self) -> str | None:
-        if self.failures < FAILURE_LIMIT:
-            return None
-        return f"{FAILURE_LIMIT} sessions in a row made no progress"
-
-
-def count_saves(folder: RunFolder) -> int:
-    return max((checkpoint.record.lineage.serial for checkpoint in folder.checkpoints()), default=0)
 
 
 class Chain:
@@ -88,9 +62,9 @@ class Chain:
             if self._is_over(code):
                 return code
             streak = streak.after_session(self._folder, self._prepared_bytes())
-            if streak.complaint:
+            if streak.reason_to_give_up:
                 place = self._folder.path / LOG_FILE
-                log.error("The chain stops: %s. See %s.", streak.complaint, place)
+                log.error("The chain stops: %s. See %s.", streak.reason_to_give_up, place)
                 return ClankerError.exit_code
             log.info("The session ended with exit code %d. Starting the next.", code)
             time.sleep(_PAUSE_SECONDS * streak.failures)
@@ -108,15 +82,13 @@ class Chain:
     def _is_over(self, code: int) -> bool:
         """Whether another session would have nothing to do."""
         session, run = self._options.train.session, self._folder.record()
-        newest = next((checkpoint.record for checkpoint in self._folder.checkpoints()), None)
-        if run is None or newest is None:
-            return False
-        at_last_step = session.stop_at_step and newest.counters.step >= session.stop_at_step
-        if newest.has_given_up or (code == 0 and (is_finished(newest, run.budget) or at_last_step)):
+        reason = reason_to_stop(self._folder, session.stop_at_step)
+        # A failed ending is tried again, since this machine bills on until its upload is made.
+        if reason and (code == 0 or reason == DIVERGED):
             return True
         try:
-            now = time.time()
-            affordable_deadline(self._folder, run.max_dollars, session, now, session.ends_at(now))
+            now, limit = time.time(), run.max_dollars if run else None
+            affordable_deadline(self._folder, limit, session, now, session.ends_at(now))
         except UsageError as error:
             log.info("%s", error)
             return True

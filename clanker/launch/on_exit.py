@@ -7,7 +7,7 @@ from contextlib import suppress
 from clanker.errors import UsageError
 from clanker.log import log
 from clanker.processes import STOP_EXIT_CODES
-from clanker.runs.status import read_status
+from clanker.runs.reader import read_status
 from clanker.storage.run import RunFolder
 from clanker.streams import output_is_lost
 

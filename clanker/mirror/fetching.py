@@ -19,10 +19,7 @@ from clanker.mirror.layout import (
     state_path,
     survey_for_reading,
 )
-from clanker.recipe.files import parse_recipe
-from clanker.recipe.schema import Recipe
 from clanker.storage.checkpoint import RECIPE_FILE, Checkpoint
-from clanker.storage.metrics import Event, parse_metrics
 from clanker.storage.receiving import receive_checkpoint, receive_files
 from clanker.storage.records import CheckpointRecord
 from clanker.storage.run import METRICS_FILE, RunFolder
@@ -42,14 +39,14 @@ def fetch_metrics(listing: Listing, record: CheckpointRecord, folder: RunFolder)
         write_file(folder.path / METRICS_FILE, content)
 
 
-def read_mirror(repo: str) -> tuple[CheckpointRecord, list[Event], Recipe]:
-    """Its newest checkpoint's manifest, the metrics up to it, and the run's recipe."""
+def read_mirror(repo: str) -> tuple[CheckpointRecord, dict[str, bytes]]:
+    """Its newest checkpoint's manifest, and by file name the recipe and the metrics up to it."""
     with closing(Connection(repo)) as connection:
         survey = survey_for_reading(connection)
         newest, state = survey.checkpoints[0], survey.state
         metrics, path = read_packed_metrics(state, newest), state_path(newest.id, RECIPE_FILE)
         recipe = connection.retrying(lambda: state.read(path), "Reading")
-    return newest, parse_metrics(metrics.splitlines()), parse_recipe(recipe, f"in {repo}")
+    return newest, {METRICS_FILE: metrics, RECIPE_FILE: recipe}
 
 
 def fetch_best(survey: Survey, folder: RunFolder) -> None:

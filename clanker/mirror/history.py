@@ -23,7 +23,7 @@ from clanker.recipe.files import parse_recipe
 from clanker.recipe.schema import Recipe
 from clanker.storage.checkpoint import RECIPE_FILE, Checkpoint, remove_checkpoint
 from clanker.storage.receiving import receive_checkpoint
-from clanker.storage.records import CheckpointRecord, Lineage, MirrorTarget, RunRecord
+from clanker.storage.records import CheckpointRecord, Lineage, MirrorTarget, RunRecord, newest_first
 from clanker.storage.run import RunFolder
 
 
@@ -168,11 +168,9 @@ class History:
         return None
 
     def _records(self) -> list[CheckpointRecord]:
-        records = {
-            record.id: record for record in (*self._remote, *(c.record for c in self._local))
-        }
-        newest_first = sorted(records.values(), key=lambda record: -record.lineage.serial)
-        return [r for r in newest_first if not newest_first[0].has_rolled_back(r)]
+        everywhere = (*self._remote, *(checkpoint.record for checkpoint in self._local))
+        records = newest_first({record.id: record for record in everywhere}.values())
+        return [record for record in records if not records[0].has_rolled_back(record)]
 
     def _copies(self, record: CheckpointRecord, name: str) -> Iterator[bytes]:
         for checkpoint in self._local:

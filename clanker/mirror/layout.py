@@ -18,7 +18,7 @@ from clanker.manifest import decode_manifest
 from clanker.mirror.connection import Connection, HubRefusedError
 from clanker.storage.checkpoint import MANIFEST_FILE
 from clanker.storage.receiving import Download
-from clanker.storage.records import RUN_FORMAT, CheckpointRecord
+from clanker.storage.records import RUN_FORMAT, CheckpointRecord, newest_first
 
 MIRROR_FORMAT = 1
 OURS = "clanker/"
@@ -147,7 +147,7 @@ def _read_manifests(
                 records.append(decode_manifest(content, CheckpointRecord, RUN_FORMAT, path))
             except DamagedError as error:
                 complaints.append(f"In the mirror, {error}")
-    return sorted(records, key=lambda record: -record.lineage.serial)
+    return newest_first(records)
 
 
 def survey_for_reading(connection: Connection) -> Survey:

@@ -1,26 +1,44 @@
-"""Several runs, in a line each."""
+"""Several runs in a line each: for `clanker runs`, Modal's `list`, a sweep and the report."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from clanker.log import format_duration, format_table
 from clanker.recipe.budget import in_words
+from clanker.runs.status import Status
 from clanker.runs.view import RunView
+
+Row = dict[str, str]  # by column
+
+
+def status_row(status: Status) -> Row:
+    return {
+        "Run": status.name,
+        "State": status.state,
+        "Progress": f"{status.progress:.1%}",
+        "Budget": in_words(status.budget),
+        "Step": f"{status.step:,}",
+        "Tokens": f"{status.tokens:,}",
+        "Time": format_duration(status.hours_charged * 3600),
+        "Bound": "" if status.val_nelbo is None else f"{status.val_nelbo:.3f}",
+    }
+
+
+def run_row(run: RunView) -> Row:
+    """A run that was rolled back went on at a lower learning rate than its recipe gives."""
+    state = run.status.state + (", after diverging" if run.status.divergences else "")
+    cost = "no price"
+    if run.dollars is not None:
+        cost = f"${run.dollars:,.2f}" + ("" if run.is_priced else ", and sessions with no price")
+    recipe = f"{run.recipe.size}, {run.recipe.base}"
+    return {**status_row(run.status), "Recipe": recipe, "State": state, "Cost": cost}
+
+
+def format_rows(rows: Iterable[Row], *columns: str) -> str:
+    return format_table([columns, *([row.get(column, "") for column in columns] for row in rows)])
 
 
 def describe_runs(runs: Mapping[str, RunView]) -> str:
-    rows = [("Run", "Recipe", "State", "Progress", "Budget", "Time", "Bound", "Cost")]
-    for name, run in runs.items():
-        status = run.status
-        rows.append(
-            (
-                name,
-                f"{run.recipe.size}, {run.recipe.base}",
-                run.state,
-                f"{status.progress:.0%}",
-                in_words(status.budget),
-                format_duration(status.hours_charged * 3600),
-                "" if status.val_nelbo is None else f"{status.val_nelbo:.3f}",
-                run.cost,
-            )
-        )
-    return format_table(rows)
+    rows = ({**run_row(run), "Run": name} for name, run in runs.items())
+    return format_rows(
+        rows, "Run", "Recipe", "State", "Progress", "Budget", "Time", "Bound", "Cost"
+    )

@@ -1,4 +1,7 @@
-"""--max-dollars on a rented machine: a session's time box shrinks to what is left of the limit."""
+"""--max-dollars, on a rented machine and on Modal: a session is cut to what the limit has left."""
+
+import math
+from dataclasses import dataclass
 
 from clanker.errors import UsageError
 from clanker.runs.options import SessionOptions
@@ -6,6 +9,41 @@ from clanker.storage.costs import dollars_spent, read_events
 from clanker.storage.run import RunFolder
 
 _SHORTEST_SESSION_SECONDS = 600.0
+_OVERRUN_SECONDS = 120.0  # by which a session may outlast its time box
+
+
+@dataclass(frozen=True)
+class Balance:
+    """What a run has spent and may spend, in dollars."""
+
+    spent: float = 0.0
+    limit: float | None = None
+
+    def seconds_left(self, dollars_per_hour: float) -> float:
+        if self.limit is None:
+            return math.inf
+        return (self.limit - self.spent) / dollars_per_hour * 3600
+
+    def can_afford(self, dollars_per_hour: float, wanted_seconds: float) -> bool:
+        """False if what is left would only pay for starting up."""
+        shortest_seconds = min(wanted_seconds / 2, _SHORTEST_SESSION_SECONDS)
+        return self.seconds_left(dollars_per_hour) >= shortest_seconds
+
+    def require(self, dollars_per_hour: float, wanted_seconds: float) -> None:
+        if not self.can_afford(dollars_per_hour, wanted_seconds):
+            raise UsageError(f"Nothing is started, since {self.limit_reached}.")
+
+    def box_seconds(self, dollars_per_hour: float, wanted_seconds: float) -> float:
+        """A session's time box. Where the limit cuts it, money is kept back for an overrun."""
+        left = self.seconds_left(dollars_per_hour)
+        return min(wanted_seconds, left - min(_OVERRUN_SECONDS, left / 5))
+
+    @property
+    def limit_reached(self) -> str:
+        return (
+            f"the spending limit is reached: ${self.spent:,.2f} of ${self.limit:,.2f} is spent, "
+            "and the rest does not pay for a session. Raise --max-dollars to go on"
+        )
 
 
 def affordable_deadline(
@@ -15,7 +53,7 @@ def affordable_deadline(
     started: float,
     deadline: float,
 ) -> float:
-    """When the session that began at `started` must end. One too short to be of use is refused."""
+    """When a session on this machine must end. One too short to be of use is refused."""
     if max_dollars is None:
         return deadline
     if options.dollars_per_hour is None:
@@ -24,12 +62,6 @@ def affordable_deadline(
             "machine's price with --dollars-per-hour."
         )
     others = [event for event in read_events(folder) if event.get("started") != started]
-    spent, seconds_per_dollar = dollars_spent(others) or 0.0, 3600 / options.dollars_per_hour
-    seconds = (max_dollars - spent) * seconds_per_dollar
-    whole_limit = max_dollars * seconds_per_dollar
-    if seconds < min(_SHORTEST_SESSION_SECONDS, (deadline - started) / 2, whole_limit / 4):
-        raise UsageError(
-            f"The spending limit is reached: ${spent:,.2f} of ${max_dollars:,.2f} is spent, and "
-            "the rest does not pay for a session. Raise --max-dollars to go on."
-        )
-    return min(deadline, started + seconds)
+    balance = Balance(dollars_spent(others) or 0.0, max_dollars)
+    balance.require(options.dollars_per_hour, deadline - started)
+    return started + balance.box_seconds(options.dollars_per_hour, deadline - started)

@@ -7,20 +7,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 from clanker.devices.fallbacks import describe_fallbacks
-from clanker.errors import DamagedError, UsageError
 from clanker.log import counted, format_duration
 from clanker.recipe.budget import in_words
 from clanker.runs.health import given_up_message
-from clanker.storage.checkpoint import MANIFEST_FILE, Checkpoint
-from clanker.storage.metrics import Event, of_kind, read_metrics
-from clanker.storage.places import similar_runs
+from clanker.storage.metrics import Event, of_kind
 from clanker.storage.records import MOST_RETRIES, CheckpointRecord, RunRecord, is_finished
-from clanker.storage.run import FAILURE_FILE, METRICS_FILE, RunFolder
 
 State = Literal["running", "paused", "finished", "failed"]
 
-_RECENT_METRICS_BYTES = 1_000_000
-_HASHED_BELOW_BYTES = 100e6  # larger checkpoints are judged by their sizes, to answer at once
 _STALL_SECONDS = 600.0
 _WINDOW = 20
 _DIVERGED_FACTOR = 1.25
@@ -50,53 +44,22 @@ class Status:
     max_dollars: float | None = None  # on a rented machine; Modal keeps its own
 
 
-def read_status(folder: RunFolder) -> Status:
-    if (folder.path / MANIFEST_FILE).exists():
-        record = Checkpoint.open(folder.path).record
-        return status_of(record.run, record, [], running=False)
-    if (run := folder.record()) is None:
-        is_busy = folder.is_locked()
-        note = " It is still being prepared." if is_busy else similar_runs(folder.path.name)
-        raise UsageError(f"There is no run in {folder.path}.{note}")
-    complaints, newest, running = folder.damaged_manifests(), None, folder.is_locked()
-    for checkpoint in folder.checkpoints():
-        try:
-            _check_quickly(checkpoint)
-        except DamagedError as error:
-            complaints += [str(error)] if (checkpoint.path / MANIFEST_FILE).exists() else []
-        else:
-            newest = checkpoint.record
-            break
-    failure = complaints[0] if complaints and newest is None else None
-    if (folder.path / FAILURE_FILE).exists():
-        failure = (folder.path / FAILURE_FILE).read_text("utf-8", "replace")
-    events = read_metrics(folder.path / METRICS_FILE, _RECENT_METRICS_BYTES)
-    return status_of(run, newest, events, running, failure, complaints)
-
-
-def _check_quickly(checkpoint: Checkpoint) -> None:
-    if checkpoint.size_bytes < _HASHED_BELOW_BYTES:
-        checkpoint.verify()
-    for name, file in checkpoint.record.files.items():
-        path = checkpoint.path / name
-        if not path.exists() or path.stat().st_size != file.size_bytes:
-            raise DamagedError(f"{path} is missing or cut off.")
-
-
 def status_of(
     run: RunRecord,
     newest: CheckpointRecord | None,
     events: Sequence[Event],
     running: bool,
-    failure: str | None = None,
-    complaints: Sequence[str] = (),
+    failure: str | None,
+    damage: Sequence[str],
 ) -> Status:
+    if damage and newest is None:
+        failure = failure or damage[0]
     steps = of_kind(events, "step")
     last = steps[-1] if steps else {}
     scores = [e["val_nelbo"] for e in of_kind(events, "validation") if e.get("val_nelbo")]
     step = newest.counters.step if newest else 0
     finished = is_finished(newest, run.budget)
-    warnings = [*complaints, *_symptoms(steps, running and not finished)]
+    warnings = [*damage, *_symptoms(steps, running and not finished)]
     if running and events and events[-1]["event"] == "session":
         warnings = [w for w in warnings if "stalled" not in w]
     if not running and not failure and last.get("step", 0) > step:

@@ -1,17 +1,13 @@
 """All that is known of a run without its weights: what reports, lists and comparisons show."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from clanker.recipe.budget import Budget
-from clanker.recipe.files import read_recipe
 from clanker.recipe.schema import Recipe
-from clanker.runs.status import Status, read_status
-from clanker.storage.checkpoint import RECIPE_FILE, Checkpoint
-from clanker.storage.costs import dollars_spent, read_events
+from clanker.runs.status import Status
 from clanker.storage.metrics import Event, of_kind
 from clanker.storage.records import RunRecord
-from clanker.storage.run import RunFolder
 from clanker.tables import Table, flattened, to_table
 
 
@@ -23,13 +19,6 @@ class RunView:
     dollars: float | None  # None if no session had a price
     record: RunRecord
 
-    @classmethod
-    def of_folder(cls, folder: RunFolder) -> "RunView":
-        status, events, record = read_status(folder), read_events(folder), folder.record()
-        record = record or Checkpoint.open(folder.path).record.run
-        recipe = read_recipe(folder.path / RECIPE_FILE)
-        return cls(status, events, recipe, dollars_spent(events), record)
-
     @property
     def final_validation(self) -> Event | None:
         """That of a finished run's last step."""
@@ -38,22 +27,14 @@ class RunView:
         return scored[-1] if is_final and self.status.state == "finished" else None
 
     @property
-    def state(self) -> str:
-        """One that was rolled back went on at a lower learning rate than its recipe gives."""
-        state = self.status.state
-        return f"{state}, after diverging" if self.status.divergences else state
-
-    @property
     def is_priced(self) -> bool:
         """Whether `dollars` covers every session."""
         sessions = of_kind(self.events, "session")
         return self.dollars is not None and all(each["dollars_per_hour"] for each in sessions)
 
-    @property
-    def cost(self) -> str:
-        if self.dollars is None:
-            return "no price"
-        return f"${self.dollars:,.2f}" + ("" if self.is_priced else ", and sessions with no price")
+    def as_table(self) -> Table:
+        """For --json."""
+        return {**asdict(self.status), "dollars": self.dollars}
 
     @property
     def settings(self) -> Table:

@@ -4,7 +4,7 @@ import difflib
 from pathlib import Path
 
 from clanker.hub import REPO_ID
-from clanker.storage.run import RUN_FILE, RunFolder
+from clanker.storage.run import RUN_FILE
 
 RUNS_ROOT = Path("checkpoints")
 SMOKE_FOLDER = ".smoke"  # beside the runs
@@ -26,15 +26,13 @@ def is_hub_id(name: str) -> bool:
     return not local and REPO_ID.fullmatch(name) is not None
 
 
-def find_run(name: str) -> RunFolder | str:
-    """Its folder, or its mirror's id."""
-    return name if is_hub_id(name) else RunFolder(find_path(name))
+def runs_in(root: Path) -> list[str]:
+    return sorted(path.parent.name for path in root.glob(f"*/{RUN_FILE}"))
 
 
 def similar_runs(name: str) -> str:
     """A sentence to follow the refusal of `name`, if any. A sweep's name finds its pilots."""
-    runs = sorted(path.parent.name for path in RUNS_ROOT.glob(f"*/{RUN_FILE}"))
-    typed = Path(name).name
+    runs, typed = runs_in(RUNS_ROOT), Path(name).name
     close = [run for run in runs if run.startswith(f"{typed}-")]
     close = close or difflib.get_close_matches(typed, runs, cutoff=0.5)
     return f" {RUNS_ROOT} has {', '.join(close)}." if close else ""

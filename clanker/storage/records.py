@@ -1,5 +1,6 @@
 """What run.json and a checkpoint's manifest.json say."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -138,3 +139,7 @@ class CheckpointRecord:
 def is_finished(newest: CheckpointRecord | None, budget: Budget | None = None) -> bool:
     """Whether a run with this newest checkpoint has ended, and `budget` asks for no more."""
     return newest is not None and newest.pace.is_finished(newest.counters, budget)
+
+
+def newest_first(records: Iterable[CheckpointRecord]) -> list[CheckpointRecord]:
+    return sorted(records, key=lambda record: -record.lineage.serial)

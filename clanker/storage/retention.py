@@ -7,7 +7,7 @@ from clanker.disk import free_bytes, require_space
 from clanker.errors import DamagedError
 from clanker.log import format_bytes, log
 from clanker.storage.checkpoint import Checkpoint, remove_checkpoint
-from clanker.storage.records import CheckpointRecord
+from clanker.storage.records import CheckpointRecord, newest_first
 from clanker.storage.run import RunFolder
 
 _KEPT = 2
@@ -23,10 +23,9 @@ def records_to_keep(
 
     A suspect checkpoint is kept while it is the newest, and displaces no good one.
     """
-    newest_first = sorted(records, key=lambda record: -record.lineage.serial)
     kept: list[CheckpointRecord] = []
-    for record in newest_first:
-        newest = newest_first[0]
+    for record in (ordered := newest_first(records)):
+        newest = ordered[0]
         good = sum(not other.is_suspect for other in kept)
         is_recent = not kept or (good < count and not record.is_suspect)
         first_pre_decay = record.pre_decay and not any(other.pre_decay for other in kept)

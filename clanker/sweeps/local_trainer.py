@@ -8,6 +8,7 @@ from clanker.errors import ClankerError, UsageError
 from clanker.launch.child import launch_in_child
 from clanker.launch.options import LaunchOptions, MachineOptions
 from clanker.processes import STOP_EXIT_CODES
+from clanker.runs.reader import FolderReader
 from clanker.runs.spending import affordable_deadline
 from clanker.runs.view import RunView
 from clanker.storage.run import RunFolder
@@ -27,7 +28,7 @@ class LocalTrainer:
 
     def view(self, name: str) -> RunView | None:
         folder = self._folder(name)
-        return RunView.of_folder(folder) if folder.record() else None
+        return FolderReader(folder).view() if folder.record() else None
 
     def has_limit(self, name: str) -> bool:
         record = self._folder(name).record()

@@ -5,7 +5,7 @@ It stores nothing of its own. Each pilot is an ordinary run, so the same command
 
 import shlex
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Protocol
@@ -90,7 +90,7 @@ class Outcome:
             "noise": ranking and ranking.noise,
             "clear": ranking and ranking.is_clear,
             "other_differences": self.other_differences,
-            "pilots": [{**asdict(v.status), "dollars": v.dollars} for v in self.views.values()],
+            "pilots": [view.as_table() for view in self.views.values()],
             "report": str(self.report),
         }
 

@@ -7,8 +7,8 @@ from html import escape
 from pathlib import Path
 
 from clanker.log import format_duration, printable
-from clanker.recipe.budget import in_words
 from clanker.recipe.kinds import KINDS
+from clanker.runs.listing import run_row
 from clanker.runs.view import RunView, differing_settings
 from clanker.storage.costs import sessions_in
 from clanker.storage.metrics import Event, of_kind
@@ -70,24 +70,11 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 
 def _summary(runs: Sequence[RunView]) -> str:
-    rows = []
-    for colour, run in zip(itertools.cycle(COLOURS), runs):
-        status = run.status
-        rows.append(
-            [
-                f'<span style="color:{colour}">■</span> {_text(status.name)}',
-                run.state,
-                f"{status.progress:.0%}",
-                in_words(status.budget),
-                f"{status.step:,}",
-                f"{status.tokens:,}",
-                format_duration(status.hours_charged * 3600),
-                "" if status.val_nelbo is None else f"{status.val_nelbo:.3f}",
-                run.cost,
-            ]
-        )
-    header = ["Run", "State", "Progress", "Budget", "Steps", "Tokens", "Time", "Bound", "Cost"]
-    return table(header, rows)
+    columns, rows = ["State", "Progress", "Budget", "Step", "Tokens", "Time", "Bound", "Cost"], []
+    for colour, row in zip(itertools.cycle(COLOURS), map(run_row, runs)):
+        name = f'<span style="color:{colour}">■</span> {_text(row["Run"])}'
+        rows.append([name, *(_text(row[column]) for column in columns)])
+    return table(["Run", *columns], rows)
 
 
 def _comparison(runs: Sequence[RunView], verdict: str) -> str:

@@ -130,7 +130,7 @@ def test_the_limit_lets_the_run_finish_on_modal_after_prep_and_a_smoke_run(dolla
     account = Account(prep + sum(t["max_dollars"] for t in trials[:1]), run["max_dollars"])
     hours_left, sessions = run["budget_hours"], 0
     while hours_left > 1e-9:
-        assert account.affordable_seconds(price, 12 * 3600)
+        assert account.can_afford(price, 12 * 3600)
         box = account.box_seconds(price, 12 * 3600) / 3600
         trained = min(box - SESSION_OVERHEAD_HOURS, hours_left)
         account = account.plus(price * (trained + SESSION_OVERHEAD_HOURS), 0)

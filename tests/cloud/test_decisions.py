@@ -1,4 +1,5 @@
 import copy
+import json
 import math
 import os
 import threading
@@ -21,6 +22,8 @@ from clanker.cloud.store import Lease
 from clanker.devices.cards import card_named
 from clanker.errors import UsageError
 from clanker.planning.modal_hardware import Hardware
+from clanker.runs.options import SessionOptions
+from clanker.runs.spending import affordable_deadline
 from clanker.tables import from_table
 from tests.support.commands import QUICK, clanker, wait_for
 from tests.support.runs import last_step, status
@@ -114,10 +117,28 @@ def test_a_call_restarted_past_its_deadline_trains_nothing(services):
     assert not services.folder("mine").path.exists()
 
 
-@pytest.mark.parametrize(("spent", "seconds"), [(0, 7200), (8.5, 1800), (9.9, 0), (11, 0)])
-def test_a_session_is_cut_to_what_the_limit_leaves(spent, seconds):
-    assert Account(spent, 10).affordable_seconds(3, 7200) == pytest.approx(seconds)
-    assert Account(spent).affordable_seconds(3, 7200) == 7200
+@pytest.mark.parametrize(
+    ("spent", "limit", "seconds"),
+    [(0, 10, 7200), (8.5, 10, 1680), (9.5, 10, 480), (9.9, 10, 0), (11, 10, 0), (0, 0.4, 0)],
+)
+def test_modal_and_a_rented_box_cut_a_session_alike_to_what_the_limit_leaves(
+    services, spent, limit, seconds
+):
+    ledger, folder = services.ledger("mine"), services.folder("mine")
+    ledger.write("bill.json", {"dollars": spent})
+    ledger.set_limit(limit)
+    folder.path.mkdir()
+    cost = {"event": "cost", "step": 0, "started": 0, "time": 3600, "dollars_per_hour": spent}
+    (folder.path / "costs.jsonl").write_text(json.dumps(cost))
+    on_a_box = (folder, limit, SessionOptions(dollars_per_hour=3), 5000, 5000 + 7200)
+    assert ledger.account().can_afford(3, 7200) == bool(seconds)
+    if seconds:
+        assert ledger.account().box_seconds(3, 7200) == pytest.approx(seconds)
+        assert affordable_deadline(*on_a_box) == pytest.approx(5000 + seconds)
+    else:
+        with pytest.raises(UsageError, match="spending limit is reached"):
+            affordable_deadline(*on_a_box)
+    assert Account(spent).box_seconds(3, 7200) == 7200
 
 
 def end_session(services, request):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from clanker.launch.chain import Streak
+from clanker.runs.stop_rules import Streak
 from clanker.storage.costs import dollars_spent, read_events
 from clanker.storage.run import RunFolder
 from tests.support.commands import KILL, STEP, Command, before_call, clanker, twin_flags, wait_for
@@ -74,11 +74,11 @@ def test_a_released_runs_sessions_count_from_their_metrics():
 def test_max_dollars_ends_the_session_and_is_remembered_on_another_machine(
     flags, run, hub, tmp_path
 ):
-    flags = [*flags, *ENDLESS, "--hf-repo", REPO]
+    flags = [*flags, *ENDLESS, "--hf-repo", REPO, "--hours", 100 / 3600]
     place = {"cwd": tmp_path, "env": hub.env(), "hook": before_call(STEP, "time.sleep(0.2)")}
     clanker(*flags, "--max-dollars", 40, **place).refused("--dollars-per-hour")
     clanker(*flags, *A_DOLLAR_A_SECOND, "--max-dollars", 60, "--ckpt-every", 5, **place).ok()
-    assert 45 < spent(run) < 60 + 25
+    assert 35 < spent(run) < 60 + 15
     assert "limit on a rented machine: $60.00" in clanker("status", run).ok().out
     step = status(run).step
     shutil.rmtree(run)
@@ -91,10 +91,10 @@ def test_max_dollars_ends_the_session_and_is_remembered_on_another_machine(
 
 @pytest.mark.slow
 def test_max_dollars_shortens_the_time_box(flags, run, tmp_path):
-    flags = [*flags, *ENDLESS, *A_DOLLAR_A_SECOND, "--max-dollars", 10]
+    flags = [*flags, *ENDLESS, *A_DOLLAR_A_SECOND, "--max-dollars", 12, "--hours", 20 / 3600]
     hook = before_call(STEP, "time.sleep(0.2)")
     assert "The time box is over" in clanker(*flags, cwd=tmp_path, hook=hook).ok().out
-    assert 5 < spent(run) < 10 + 5
+    assert 5 < spent(run) < 12 + 5
     clanker(*flags, "--max-dollars", 5, cwd=tmp_path).refused("spending limit is reached")
 
 
@@ -161,7 +161,7 @@ def test_a_session_that_prepared_more_data_is_progress(run):
     assert streak.failures == 0
     for prepared_bytes in (0, 40, 40):  # a prep that starts over and gets no further
         streak = streak.after_session(RunFolder(run), prepared_bytes)
-    assert streak.complaint
+    assert streak.reason_to_give_up
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ import random
 
 import torch
 
-from clanker.runs.status import read_status
+from clanker.runs.reader import read_status
 from clanker.storage.metrics import of_kind, read_metrics
 from clanker.storage.run import RunFolder
 from clanker.storage.tensors import read_tensors

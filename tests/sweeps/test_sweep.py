@@ -12,6 +12,7 @@ from clanker.launch.data import new_options
 from clanker.launch.options import LaunchOptions
 from clanker.recipe.options import RecipeOptions
 from clanker.recipe.resolve import new_recipe
+from clanker.runs.reader import FolderReader
 from clanker.runs.view import RunView
 from clanker.storage.run import RunFolder
 from clanker.sweeps.pilots import SweepOptions, plan_pilots
@@ -31,7 +32,7 @@ class Scripted:
     """Finishes each pilot at once for a dollar, with the bound that its learning rate is given."""
 
     def __init__(self, twin, bounds, seed_shift=0.0):
-        self.template, self.bounds = RunView.of_folder(RunFolder(twin)), bounds
+        self.template, self.bounds = FolderReader(RunFolder(twin)).view(), bounds
         self.seed_shift, self.views, self.limits = seed_shift, {}, []
 
     def view(self, name):
@@ -117,7 +118,7 @@ def test_one_cap_holds_for_all_pilots_across_commands(twin, tmp_path):
 
 @pytest.mark.slow
 def test_a_sweep_that_the_cap_cuts_short_says_so_and_pays_for_no_refusal(corpus, tmp_path):
-    flags = [*SHAPE, "--source", corpus, "--vocab-size", 300, "--steps", 10**6]
+    flags = [*SHAPE, "--source", corpus, "--vocab-size", 300, "--steps", 10**6, "--hours", 0.016]
     sweep = ["sweep", *flags, "--lr-scale", "0.5,1", "--dollars-per-hour", 360, "--max-dollars", 3]
     first, again = (clanker(*sweep, cwd=tmp_path) for _ in range(2))
     assert first.code == again.code == 2 and "of $3.00" in first.err and "Pilot" not in again.err
