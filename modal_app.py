@@ -26,6 +26,7 @@ if tuple(map(int, re.findall(r"\d+", modal.__version__))) < (1, 6, 4):
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE))
 
+from clanker.cloud import container, coordinator  # noqa: E402
 from clanker.cloud.adapter import ModalVolume, WebFunction  # noqa: E402
 from clanker.cloud.chains import TICK_MINUTES  # noqa: E402
 from clanker.cloud.credentials import laptop_credentials  # noqa: E402
@@ -64,18 +65,18 @@ app = modal.App(NAME, image=image, volumes=volumes, secrets=[modal.Secret.from_d
 )
 def coordinate(request: dict[str, Any]) -> dict[str, Any]:
     """One session. It is one call, so that a detached app keeps all of it."""
-    return cloud.coordinate(request)
+    return cloud.carry_out(coordinator.coordinate, request)
 
 
 # These three get their cores, memory, GPUs and timeout with each call.
 @app.function(single_use_containers=True)
 def prepare(request: dict[str, Any], slot: str | None = None) -> dict[str, Any]:
-    return cloud.prepare(request, slot)
+    return cloud.carry_out(container.prepare, request, slot)
 
 
 @app.function(single_use_containers=True)
 def train(request: dict[str, Any], slot: str | None = None) -> dict[str, Any]:
-    return cloud.train(request, slot)
+    return cloud.carry_out(container.train, request, slot)
 
 
 @app.function(single_use_containers=True)

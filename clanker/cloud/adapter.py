@@ -12,9 +12,16 @@ import modal
 from grpclib.exceptions import GRPCError, StreamTerminatedError
 from modal import exception as modal_errors
 
-from clanker.cloud.calls import BillingError, CallCancelledError, CallLostError, billing_error
+from clanker.cloud.calls import (
+    BillingError,
+    CallCancelledError,
+    CallLostError,
+    CloudUnavailableError,
+    billing_error,
+    retry_during_outage,
+)
+from clanker.cloud.deployment import DEPLOY_AGAIN
 from clanker.cloud.endpoint import ENDPOINT_VARIABLE, Endpoint
-from clanker.cloud.outages import CloudUnavailableError, patiently
 from clanker.errors import ClankerError, UsageError, summary_of
 from clanker.log import log
 from clanker.planning.modal_hardware import Hardware
@@ -30,7 +37,7 @@ _OUTAGES = (
 )
 # grpclib misses one of these on a connection that has just closed, and the client passes that on.
 _ATTRIBUTES_OF_A_CONNECTION = ("_transport", "_write_appdata")
-_PATIENCE_SECONDS = 60.0
+_LONGEST_OUTAGE_SECONDS = 60.0
 _WEB_TIMEOUT_SECONDS = 900  # for loading the model, and for one request
 _MOST_CONCURRENT_INPUTS = 1000
 
@@ -51,7 +58,7 @@ def asking_modal() -> Iterator[None]:
 def _ask(action: Callable[[], Any]) -> Any:
     """For the laptop's requests, which are all safe to repeat."""
     try:
-        return patiently(asking_modal()(action), _PATIENCE_SECONDS)
+        return retry_during_outage(asking_modal()(action), _LONGEST_OUTAGE_SECONDS)
     except modal_errors.AuthError as error:
         raise UsageError(
             f"Modal does not know this machine. Run `modal setup`. ({error})"
@@ -111,8 +118,6 @@ class ModalStore:
 
 @dataclass(frozen=True)
 class ModalVolume:
-    """`commit` and `reload` are for containers, and the rest for the laptop."""
-
     volume: modal.Volume
     version: int  # that it gets if it is new
 
@@ -223,12 +228,17 @@ def find_secret(name: str) -> modal.Secret:
         ) from None
 
 
-def deployed_function(app_name: str, name: str) -> Any:
-    """None if the app is not deployed, or was deployed from code that lacks the function."""
-    try:
-        return _ask(lambda: modal.Function.from_name(app_name, name).hydrate())
-    except modal_errors.NotFoundError:
-        return None
+def deployed_calls(app_name: str) -> ModalCalls:
+    """The deployed app's functions for chains."""
+
+    def find(name: str, if_missing: str) -> Any:
+        try:
+            return _ask(lambda: modal.Function.from_name(app_name, name).hydrate())
+        except modal_errors.NotFoundError:
+            raise UsageError(if_missing) from None
+
+    tick = find("tick", "A chain needs the schedule: run `modal deploy modal_app.py`.")
+    return ModalCalls({"tick": tick, "check_chain": find("check_chain", DEPLOY_AGAIN)})
 
 
 @dataclass(frozen=True)

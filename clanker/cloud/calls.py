@@ -1,10 +1,22 @@
-"""Remote calls: how they are started, and the ways in which they end."""
+"""Remote calls: how they are started, the ways in which they fail, and retries."""
 
-from typing import Protocol
+import time
+from collections.abc import Callable
+from typing import Protocol, TypeVar
 
 from clanker.errors import ClankerError, UsageError
+from clanker.log import log
 from clanker.planning.modal_hardware import Hardware
 from clanker.tables import Table
+
+T = TypeVar("T")
+
+_FIRST_PAUSE_SECONDS = 0.25
+_LONGEST_PAUSE_SECONDS = 5.0
+
+
+class CloudUnavailableError(ClankerError):
+    """A request got no answer. It says nothing of what was asked about, and may have been done."""
 
 
 class CallLostError(Exception):
@@ -39,6 +51,22 @@ def billing_error(words: str) -> BillingError | None:
         cause = "Modal gives no GPU to a workspace without a payment method"
         return BillingError(cause, "Free credit is not enough: add a card")
     return None
+
+
+def retry_during_outage(action: Callable[[], T], most_seconds: float) -> T:
+    """For that long at most. Modal's own client gives up within a second."""
+    failed_at, pause = None, _FIRST_PAUSE_SECONDS
+    while True:
+        try:
+            return action()
+        except CloudUnavailableError as error:
+            if failed_at is None:
+                failed_at = time.monotonic()
+                log.warning("%s Trying again.", error)
+            if time.monotonic() - failed_at > most_seconds:
+                raise
+        time.sleep(pause)
+        pause = min(1.5 * pause, _LONGEST_PAUSE_SECONDS)
 
 
 class Calls(Protocol):

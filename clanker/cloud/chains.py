@@ -81,16 +81,16 @@ def _next_time(cron: str, after: datetime) -> datetime | None:
 
 
 def read_chain(services: CloudServices, run: str) -> Chain | None:
-    table = services.patiently(lambda: services.chains.get(run))
+    table = services.retrying(lambda: services.chains.get(run))
     return None if table is None else from_table(Chain, table, f"The chain of {run}")
 
 
 def enrolled_runs(services: CloudServices) -> list[str]:
-    return sorted(run for run, _ in services.patiently(services.chains.items))
+    return sorted(run for run, _ in services.retrying(services.chains.items))
 
 
 def _write_chain(services: CloudServices, chain: Chain) -> None:
-    services.patiently(lambda: services.chains.put(str(chain.order.run), to_table(chain)))
+    services.retrying(lambda: services.chains.put(str(chain.order.run), to_table(chain)))
 
 
 def enrol(services: CloudServices, chain: Chain) -> None:
@@ -151,7 +151,7 @@ def _tick_run(services: CloudServices, run: str, now: datetime) -> None:
         log.info("The last session of %s was cancelled, so its chain is paused.", run)
         pause(services, run)
         return
-    if not services.patiently(lease.try_take):
+    if not services.retrying(lease.try_take):
         return
     services.reload(services.runs)
     chain = _judge(services, run, read_chain(services, run) or chain)
@@ -182,7 +182,7 @@ def _judge(services: CloudServices, run: str, chain: Chain) -> Chain:
     streak = streak if chain.judged else streak.after_session(folder)
     if request.max_dollars is not None:
         ledger.set_limit(request.max_dollars)
-        services.patiently(services.runs.commit)
+        services.retrying(services.runs.commit)
     account, ended = ledger.account(), streak.reason_to_give_up
     rate = services.dollars_per_hour(request.hardware)
     # Only after a session of this chain, whose request may have raised the budget.

@@ -11,11 +11,12 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from clanker.cloud.advice import Advice
+from clanker.cloud.services import CloudServices
 from clanker.disk import FREE_SPACE_VARIABLE
 from clanker.hub.downloads import DOWNLOADS_VARIABLE
 from clanker.hub.egress import EGRESS_VARIABLE, uploaded_bytes
 from clanker.processes import exit_code, spawn
+from clanker.suggestions import ON_MODAL_VARIABLE
 
 _ERROR_PREFIX = "Error: "
 _KEPT_LINES = 30
@@ -23,23 +24,24 @@ _DRAIN_SECONDS = 2.0
 
 
 class Child:
-    """Its messages are passed on as advice for the laptop. With `capture`, its output is kept."""
+    """Its messages are passed on to the user. With `capture`, its output is kept."""
 
     def __init__(
         self,
         arguments: Sequence[str],
-        advice: Advice,
+        services: CloudServices,
         env: Mapping[str, str] | None = None,
         *,
         capture: bool = False,
     ) -> None:
-        self._advice, self._last_lines = advice, deque[str](maxlen=_KEPT_LINES)
+        self._services, self._last_lines = services, deque[str](maxlen=_KEPT_LINES)
         self._scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         self._egress, self._output = (Path(self._scratch.name, name) for name in ("egress", "out"))
         environment = {
             FREE_SPACE_VARIABLE: "inf",  # a volume reports placeholders
             DOWNLOADS_VARIABLE: str(Path(self._scratch.name, "downloads")),
             EGRESS_VARIABLE: str(self._egress),
+            ON_MODAL_VARIABLE: "1",
             **(env or {}),
         }
         with self._output.open("wb") as output:
@@ -98,7 +100,7 @@ class Child:
         assert messages is not None
         with messages:
             for content in messages:
-                line = self._advice.translate(content.decode(errors="replace"))
+                line = self._services.with_volume_names(content.decode(errors="replace"))
                 self._last_lines.append(line)
                 with suppress(OSError):  # the child must never wait for a full pipe
                     print(line, end="", file=sys.stderr, flush=True)

@@ -27,7 +27,7 @@ from clanker.tables import Table
 KILLED = 128 + 9
 _SAVE_SECONDS = 25.0  # Modal kills 30 s after a preemption's signal
 _STOP_AT_SHARE, _KILL_AT_SHARE = 0.6, 0.9  # of a lease that lapses: what lies between is for a save
-_PATIENCE_LEASES = 3
+_TAKEOVER_WAIT_LEASES = 3
 _ENDING_LEASES = 2  # the time that is allowed for a last step, save and upload
 _ENDING_UPLOADS = 3  # checkpoints: one on its way, the last, and the weights that are published
 _COMMIT_SECONDS = 120.0
@@ -47,7 +47,7 @@ def prepare(services: CloudServices, request: ModalRequest, slot: str | None = N
             return {"code": 0}
         _take_over(services, leases[0])
         stack.enter_context(leases[0].kept())
-        services.patiently(leases[1].take)
+        services.retrying(leases[1].take)
         stack.enter_context(leases[1].kept())
         with suppress(OSError):
             prune_compile_cache(services.runs_root)
@@ -95,7 +95,7 @@ def use_model(
     with closing(open_bill(services, run, hardware)) as bill:
         services.reload(services.data)
         bill.earlier.require(services.dollars_per_hour(hardware), _SHORTEST_TOOL_SECONDS)
-        child = Child(arguments, services.advice(run), capture=True)
+        child = Child(arguments, services, capture=True)
         try:
             while child.is_running:
                 bill.update()
@@ -126,7 +126,7 @@ def _is_wanted(services: CloudServices, request: ModalRequest, slot: str | None)
 
 def _take_over(services: CloudServices, lease: Lease) -> None:
     """A lingering or dead holder is waited out. Waiting for a live one would only cost money."""
-    if not services.patiently(lambda: lease.take(_PATIENCE_LEASES * lease.seconds)):
+    if not services.retrying(lambda: lease.take(_TAKEOVER_WAIT_LEASES * lease.seconds)):
         raise UsageError("Another container is working on this run. End it with the verb `stop`.")
 
 
@@ -153,7 +153,7 @@ def _write_run(
     stoppable: bool = True,
 ) -> Table:
     services.reload(services.data, services.runs)  # the last holder may have written until just now
-    child = Child(arguments, services.advice(run), env)
+    child = Child(arguments, services, env)
     saves, done, asked = count_saves(services.folder(run)), threading.Event(), threading.Event()
 
     def ask_to_stop(reason: str) -> None:

@@ -9,34 +9,39 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from clanker.cloud import chains
-from clanker.cloud.calls import BillingError, CallCancelledError, CallLostError, SessionFailedError
+from clanker.cloud.calls import (
+    BillingError,
+    CallCancelledError,
+    CallLostError,
+    CloudUnavailableError,
+    SessionFailedError,
+)
 from clanker.cloud.credentials import check_session_credentials
-from clanker.cloud.outages import CloudUnavailableError
 from clanker.cloud.request import BACKSTOP_SECONDS, DAY_SECONDS, ModalRequest
 from clanker.cloud.services import CloudServices
 from clanker.errors import ClankerError, UsageError
-from clanker.launch.checks import run_name
 from clanker.log import log
 from clanker.planning.modal_hardware import PREP_HARDWARE
 from clanker.runs.stop_rules import Streak, count_saves
 from clanker.storage.run import FAILURE_FILE
+from clanker.suggestions import modal_command
 from clanker.tables import Table, from_table, to_table
 
 _MOST_FAILURES = 4  # in a row, with nothing saved between them
 _MOST_ATTEMPTS = 16
 _FIRST_PAUSE_LEASES = 0.25
 _SHORTEST_RETRY_SECONDS = 300.0  # of the box. Less would only pay for starting up
-_PATIENCE_LEASES = 60.0  # this container costs next to nothing
+_OUTAGE_LEASES = 60.0  # this container costs next to nothing
 _DONE: Table = {"code": 0}
 
 
 def coordinate(services: CloudServices, request: ModalRequest) -> Table:
     """A refusal is a result, unless nobody is there to read it: then it is a failure too."""
-    services, verdict = replace(services, patience_leases=_PATIENCE_LEASES), f"failed/{request.id}"
+    services, verdict = replace(services, outage_leases=_OUTAGE_LEASES), f"failed/{request.id}"
     if failure := services.read(verdict):  # Modal tries a failed coordinator again
         raise SessionFailedError(failure)
     try:
-        result = Coordinator(services, _named(request)).run()
+        result = Coordinator(services, request.named()).run()
     except UsageError as error:
         result = {"code": error.exit_code, "error": str(error)}
     except SessionFailedError as error:
@@ -48,15 +53,10 @@ def coordinate(services: CloudServices, request: ModalRequest) -> Table:
     return result
 
 
-def _named(request: ModalRequest) -> ModalRequest:
-    return request if request.run else replace(request, run=run_name(request.options))
-
-
-def refuse_second_session(services: CloudServices, run: str) -> UsageError:
-    advice = services.advice(run)
+def refuse_second_session(run: str) -> UsageError:
     return UsageError(
-        f"A session of {run} is running. See it with `{advice.command('status')}`, or end it with "
-        f"`{advice.command('stop')}`."
+        f"A session of {run} is running. See it with `{modal_command('status', run)}`, or end it "
+        f"with `{modal_command('stop', run)}`."
     )
 
 
@@ -77,8 +77,8 @@ class Coordinator:
     def run(self) -> Table:
         services, request = self._services, self._request
         others = services.unfinished_calls(self._run, other_than_request=request.id)
-        if others or not services.patiently(self._lease.take_unless_alive):
-            raise refuse_second_session(services, self._run)
+        if others or not services.retrying(self._lease.take_unless_alive):
+            raise refuse_second_session(self._run)
         with self._lease.kept():
             try:
                 return self._prepare_and_train()
@@ -114,7 +114,7 @@ class Coordinator:
         services, request = self._services, self._request
         services.reload(services.runs)
         services.ledger(self._run).set_limit(request.max_dollars)
-        services.patiently(services.runs.commit)
+        services.retrying(services.runs.commit)
         seconds = self._affordable_seconds()
         check_session_credentials(request, self._folder.record(), time.time() + seconds)
         if not request.scheduled:
@@ -161,8 +161,8 @@ class Coordinator:
                 return None
             if services.read(f"{slot}/asked") and (call := self._await_claim(slot)):
                 break
-            if self._lease.share_lapsed >= 1 and not services.patiently(self._lease.try_take):
-                raise refuse_second_session(services, self._run)
+            if self._lease.share_lapsed >= 1 and not services.retrying(self._lease.try_take):
+                raise refuse_second_session(self._run)
             services.write(f"{slot}/asked", True)
             try:
                 started = self._spawn(function, slot)
@@ -220,7 +220,7 @@ class Coordinator:
         services, writer = self._services, self._services.writer_lease(self._run)
         earliest = time.time() + _FIRST_PAUSE_LEASES * writer.seconds * 2 ** max(failures - 1, 0)
         while time.time() < earliest + writer.seconds and not services.is_asked_to_stop(self._run):
-            if time.time() >= earliest and not services.patiently(writer.is_held):
+            if time.time() >= earliest and not services.retrying(writer.is_held):
                 return
             time.sleep(writer.beat_seconds)
 
@@ -228,7 +228,7 @@ class Coordinator:
         """A trainer that was killed has left no word for `status`."""
         if self._folder.record() is not None and not self._request.is_smoke:
             (self._folder.path / FAILURE_FILE).write_text(message, encoding="utf-8")
-            self._services.patiently(self._services.runs.commit)
+            self._services.retrying(self._services.runs.commit)
         return SessionFailedError(message)
 
     def _stay_ended(self) -> None:

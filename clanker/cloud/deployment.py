@@ -6,7 +6,7 @@ A chain's sessions run the code and the tokens of the last `modal deploy`, not t
 import hashlib
 import math
 import os
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
@@ -22,9 +22,7 @@ from clanker.cloud.credentials import (
 )
 from clanker.cloud.services import CloudServices
 from clanker.errors import UsageError
-from clanker.launch.checks import run_name
 from clanker.mirror import writing
-from clanker.mirror.connection import Connection
 from clanker.mirror.fetching import read_mirror
 from clanker.recipe.budget import Budget
 from clanker.recipe.resolve import chosen_size, find_size
@@ -56,8 +54,8 @@ def check_chain(services: CloudServices, digest: str, table: Table) -> Table:
     chain = from_table(chains.Chain, table, "The chain")
     chains.check_schedule(chain.cron, chain.timezone)
     check_tracker(chain.order)
-    run = chain.order.run or run_name(chain.order.options)
-    chain = replace(chain, order=replace(chain.order, run=run))
+    chain = replace(chain, order=chain.order.named())
+    run = str(chain.order.run)
     services.reload(services.runs)
     mirror = mirror_of(chain.order, services.folder(run).record())
     lapse = _lapse(services, chain, mirror)
@@ -67,8 +65,7 @@ def check_chain(services: CloudServices, digest: str, table: Table) -> Table:
     if lapse or not os.environ.get("HF_TOKEN"):
         problem = lapse or "The app was deployed without a Hub token."
         raise UsageError(f"{problem} The mirror needs one. {LASTING_TOKEN_ADVICE}")
-    with closing(Connection(mirror.repo)) as connection:
-        connection.retrying(lambda: writing.probe(connection, mirror.store), "Probing the mirror")
+    writing.check_access(mirror)
     return {"code": 0, "run": run}
 
 

@@ -79,7 +79,7 @@ def make_endpoint_app(services: CloudServices, endpoint: Endpoint) -> AsgiApp:
         return _load(services, endpoint)
     except Exception as error:
         cause = str(error) if isinstance(error, ClankerError) else summary_of(error)
-        message = redact(services.advice(endpoint.run).translate(cause))
+        message = redact(services.with_volume_names(cause))
         log.error("%s cannot be served. %s", endpoint.run, message)
         return _failing_app(f"The model cannot be loaded. {message}")
 

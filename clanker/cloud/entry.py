@@ -19,14 +19,10 @@ from clanker.cloud.adapter import (
     ModalStore,
     ModalVolume,
     WebFunction,
-    deployed_function,
-    find_secret,
     is_on_laptop,
     todays_rates,
 )
-from clanker.cloud.billing_check import check_billing
-from clanker.cloud.calls import Calls, SessionFailedError
-from clanker.cloud.coordinator import coordinate
+from clanker.cloud.calls import SessionFailedError
 from clanker.cloud.endpoint import ENDPOINT_VARIABLE, AsgiApp, Endpoint, make_endpoint_app
 from clanker.cloud.laptop import Laptop
 from clanker.cloud.request import ModalRequest
@@ -94,14 +90,10 @@ class Cloud:
 
         _exit_on_error(act, pass_interrupt_on=True)
 
-    def coordinate(self, request: Table) -> Table:
-        return _remotely(lambda: coordinate(self.services, _read(request)))
-
-    def prepare(self, request: Table, slot: str | None) -> Table:
-        return _remotely(lambda: container.prepare(self.services, _read(request), slot))
-
-    def train(self, request: Table, slot: str | None) -> Table:
-        return _remotely(lambda: container.train(self.services, _read(request), slot))
+    def carry_out(self, job: Callable[..., Table], request: Table, *rest: object) -> Table:
+        """A part of a session, in its container."""
+        read = partial(from_table, ModalRequest, request, "The request")
+        return _remotely(lambda: job(self.services, read(), *rest))
 
     def use_model(self, task: Table) -> Table:
         job = container.push if task["arguments"][0] == "push" else container.use_model
@@ -122,28 +114,7 @@ class Cloud:
 
     def _laptop(self) -> Laptop:
         detached = bool({"-d", "--detach"} & set(sys.argv))
-        return Laptop(
-            self.services,
-            self.data,
-            self.runs,
-            detached,
-            find_secret,
-            self._deployed_calls,
-            self.web_function.deploy,
-            partial(check_billing, self.app_name),
-        )
-
-    def _deployed_calls(self) -> Calls:
-        found = {name: deployed_function(self.app_name, name) for name in ("tick", "check_chain")}
-        if found["tick"] is None:
-            raise UsageError("A chain needs the schedule: run `modal deploy modal_app.py`.")
-        if found["check_chain"] is None:
-            raise UsageError(deployment.DEPLOY_AGAIN)
-        return ModalCalls(found)
-
-
-def _read(request: Table) -> ModalRequest:
-    return from_table(ModalRequest, request, "The request")
+        return Laptop(self.services, self.web_function, detached)
 
 
 def _remotely(action: Callable[[], Table]) -> Table:

@@ -2,20 +2,20 @@
 
 import math
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
 from clanker.cloud import chains
-from clanker.cloud.advice import PROGRAM
-from clanker.cloud.calls import CallCancelledError, CallLostError, Calls
+from clanker.cloud.adapter import WebFunction, deployed_calls, find_secret
+from clanker.cloud.billing_check import check_billing
+from clanker.cloud.calls import CallCancelledError, CallLostError, CloudUnavailableError
 from clanker.cloud.coordinator import refuse_second_session
 from clanker.cloud.deployment import code_digest
 from clanker.cloud.endpoint import Endpoint
 from clanker.cloud.ledger import Account
 from clanker.cloud.options import ChainOptions, CloudOptions
-from clanker.cloud.outages import CloudUnavailableError
 from clanker.cloud.request import (
     BACKSTOP_SECONDS,
     SMOKE_FLAG,
@@ -24,7 +24,7 @@ from clanker.cloud.request import (
 )
 from clanker.cloud.services import CloudServices
 from clanker.cloud.uploads import Uploads
-from clanker.cloud.volume_run import RemoteFiles, VolumeRun
+from clanker.cloud.volume_run import VolumeRun
 from clanker.devices.cards import name_on_modal, parse_gpu
 from clanker.errors import ClankerError, UsageError
 from clanker.launch.checks import check_recipe, check_values
@@ -33,6 +33,7 @@ from clanker.log import counted, format_bytes, log, printable
 from clanker.options import to_arguments
 from clanker.planning.modal_hardware import MOST_HOURS, PREP_HARDWARE, Hardware
 from clanker.recipe.resolve import chosen_size
+from clanker.suggestions import MODAL_PROGRAM, modal_command
 from clanker.tables import Table, to_table
 
 EXPORTS = ".exports"
@@ -56,29 +57,24 @@ def check_session(options: LaunchOptions, cloud: CloudOptions, root: PurePosixPa
 @dataclass(frozen=True)
 class Laptop:
     services: CloudServices
-    data_files: RemoteFiles
-    run_files: RemoteFiles
+    web_function: WebFunction
     detached: bool
-    require_secret: Callable[[str], object]
-    deployed_calls: Callable[[], Calls]  # raises UsageError if the app is not deployed
-    deploy_endpoint: Callable[[str, Endpoint], str]  # as an app of that name, and returns its URL
-    check_billing: Callable[[str | None], None]  # raises BillingError if that GPU would be refused
 
     def check_gpu(self, gpu: str) -> None:
         """Before anything is built or paid for."""
         name = name_on_modal(gpu)
-        self.check_billing(name)
+        check_billing(self.services.app_name, name)
         # Not a refusal, since this torch is reported to run on other providers' B300s.
         if name.partition(":")[0] in ("B300", "B200+"):
             log.warning(
                 "Modal asks for CUDA 13.1 on a B300, and the image's torch has CUDA %s. Try it "
                 "with `%s smoke --gpu B300` first, or choose --gpu B200.",
                 IMAGE_CUDA,
-                PROGRAM,
+                MODAL_PROGRAM,
             )
 
     def run(self, name: str) -> VolumeRun:
-        return VolumeRun(self.services, self.run_files, name)
+        return VolumeRun(self.services, name)
 
     def session(self, options: LaunchOptions, cloud: CloudOptions, kind: str = "train") -> int:
         if kind == "smoke":
@@ -89,7 +85,7 @@ class Laptop:
         arguments = (*request.arguments, SMOKE_FLAG) if kind == "smoke" else request.arguments
         request = replace(request, arguments=arguments, trains=kind != "prep")
         if request.run and self.services.unfinished_calls(request.run):
-            raise refuse_second_session(self.services, request.run)
+            raise refuse_second_session(request.run)
         self._tell_cost(request)
         if not self.detached:
             log.warning(
@@ -102,7 +98,7 @@ class Laptop:
                 self.services.note_call(request.run, "coordinator", call, request.id)
             return self._result(call)["code"]
         except CloudUnavailableError as error:
-            advice = f"The session may have started all the same: `{PROGRAM} list` tells."
+            advice = f"The session may have started all the same: `{MODAL_PROGRAM} list` tells."
             raise ClankerError(f"{error} {advice}") from None
         except KeyboardInterrupt:
             print(self._after_interrupt(request), flush=True)
@@ -118,7 +114,7 @@ class Laptop:
             chains.pause(self.services, run)
             print(self.describe_chain(run))
             return
-        deployed = self.deployed_calls()
+        deployed = deployed_calls(self.services.app_name)
         if asked.resume:
             chain = chains.resumed(self._find_chain(options), cloud.max_dollars, cloud.secret)
             self.check_gpu(chain.order.gpu)
@@ -127,7 +123,7 @@ class Laptop:
             chain = chains.Chain(self._request(options, cloud), asked.cron, asked.timezone)
         question = ("check_chain", code_digest(), to_table(chain))
         answer = self._result(
-            self.services.patiently(lambda: deployed.spawn(*question, secret=chain.order.secret))
+            self.services.retrying(lambda: deployed.spawn(*question, secret=chain.order.secret))
         )
         if answer.get("warning"):
             log.warning("%s", answer["warning"])
@@ -143,7 +139,7 @@ class Laptop:
             return ""
         when = f", at '{chain.cron}' {chain.timezone}" if chain.cron else ""
         state = chains.state_of(self.services, run, chain)
-        resuming = f" To go on: {self.services.advice(run).command('chain')} --resume"
+        resuming = f" To go on: {modal_command('chain', run)} --resume"
         return printable(
             f"Chain of {run}: {state}. {counted(chain.sessions, 'session')} "
             f"of {chain.order.hours:g} h on {chain.order.gpu} so far{when}."
@@ -160,7 +156,7 @@ class Laptop:
             return saved
         return (
             f"{saved} The mirror {status.mirror} may be behind it. Before going on from the "
-            f"mirror elsewhere, run `{self.services.advice(run).command('push')}`."
+            f"mirror elsewhere, run `{modal_command('push', run)}`."
         )
 
     def use_model(
@@ -194,20 +190,22 @@ class Laptop:
         folder, uploads = f"{EXPORTS}/{new_id()}", self.uploads()
         there = uploads.root / "checkpoints" / folder / ("model.gguf" if kind == "gguf" else "")
         self.use_model(run, ["export", f"--format={kind}", f"--out={there}"], uploads, None, None)
-        for name in sorted(self.run_files.names(folder), key=lambda name: name == "config.json"):
+        for name in sorted(
+            self.services.runs.names(folder), key=lambda name: name == "config.json"
+        ):
             path = out if kind == "gguf" else out / name
             path.parent.mkdir(parents=True, exist_ok=True)
             with (partial := path.with_name(f"{path.name}.partial")).open("wb") as file:
-                file.writelines(self.run_files.chunks(f"{folder}/{name}"))
+                file.writelines(self.services.runs.chunks(f"{folder}/{name}"))
             shutil.move(partial, path)
-        self.run_files.remove(folder)
+        self.services.runs.remove(folder)
         print(printable(f"The export is downloaded to {out}."))
         return 0
 
     def serve(self, endpoint: Endpoint) -> None:
         if not self.run(endpoint.run).checkpoints():
             raise UsageError(f"There is no run {endpoint.run} with a checkpoint on the volume.")
-        url = self.deploy_endpoint(endpoint.app_name(self.services.app_name), endpoint)
+        url = self.web_function.deploy(endpoint.app_name(self.services.app_name), endpoint)
         rate = self.services.dollars_per_hour(endpoint.hardware)
         print(endpoint.describe(url, self.services.app_name, rate))
 
@@ -233,15 +231,15 @@ class Laptop:
         run = request.run
         with suppress(CloudUnavailableError):  # a mirror may have named it by now
             run = run or self.services.store.get(f"begun/{request.id}")
-        advice = self.services.advice(run or "NAME")
         cost = f"${self.services.dollars_per_hour(PREP_HARDWARE):.2f} an hour for prep"
         if request.trains:
             rate = self.services.dollars_per_hour(request.hardware)
             cost += f", then ${rate:.2f} an hour on {request.gpu} for up to {request.hours:g} h"
+        looking = modal_command("status", run) if run else f"{MODAL_PROGRAM} list"
         return (
             f"The session is still running on Modal, and costs {cost}.\n"
-            f"  To save and stop it:  {advice.command('stop')}\n"
-            f"  To look at it:        {advice.command('status') if run else f'{PROGRAM} list'}"
+            f"  To save and stop it:  {modal_command('stop', run or 'NAME')}\n"
+            f"  To look at it:        {looking}"
         )
 
     def _request(self, options: LaunchOptions, cloud: CloudOptions) -> ModalRequest:
@@ -252,7 +250,7 @@ class Laptop:
             stored = self.run(run).recipe() if run else None
         check_recipe(options, stored, parse_gpu(gpu)[1])
         if cloud.secret:
-            self.require_secret(cloud.secret)
+            find_secret(cloud.secret)
         uploads = self.uploads()
         arguments = tuple(to_arguments(replace(uploads.rewrite(options), run=None)))
         self._upload(uploads)
@@ -263,7 +261,7 @@ class Laptop:
         if uploads.files:
             size = format_bytes(sum(path.stat().st_size for path in uploads.files.values()))
             log.info("Uploading %s (%s) to the volume.", counted(len(uploads.files), "file"), size)
-            self.data_files.upload(uploads.files)
+            self.services.data.upload(uploads.files)
 
     def _tell_cost(self, request: ModalRequest) -> None:
         rate, account = self.services.dollars_per_hour(request.hardware), Account()
@@ -292,7 +290,9 @@ class Laptop:
         try:
             result = self.services.wait(call)
         except (CallCancelledError, CallLostError) as error:
-            self.check_billing(None)  # at its spend limit, Modal ends calls with no word of why
+            check_billing(
+                self.services.app_name, None
+            )  # at its spend limit, Modal ends calls with no word of why
             if isinstance(error, CallCancelledError):
                 raise ClankerError("The call was cancelled, and is not made again.") from None
             raise ClankerError(str(error)) from None

@@ -2,7 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from clanker.cli.declaring import print_json
+from clanker.cli.subcommand import print_json
 from clanker.cloud import chains
 from clanker.cloud.laptop import Laptop
 from clanker.cloud.ledger import BILLS
@@ -16,7 +16,7 @@ _READERS = 4
 
 def print_runs(laptop: Laptop, as_json: bool) -> None:
     """A run that has only cost money so far, or only has a chain, is listed too."""
-    files = laptop.run_files
+    files = laptop.services.runs
     names = {*files.names("/"), *files.names(BILLS), *chains.enrolled_runs(laptop.services)}
     visible = sorted(name for name in names if not name.startswith("."))
     with ThreadPoolExecutor(_READERS) as pool:

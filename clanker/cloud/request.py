@@ -1,9 +1,10 @@
 """A request for one session, and what the machines for it are and cost."""
 
 import uuid
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from clanker.devices.cards import DEFAULT_GPU
+from clanker.launch.checks import run_name
 from clanker.launch.options import LaunchOptions
 from clanker.options import parse_arguments
 from clanker.planning.modal_hardware import Hardware
@@ -43,3 +44,7 @@ class ModalRequest:
     def options(self) -> LaunchOptions:
         arguments = [argument for argument in self.arguments if argument != SMOKE_FLAG]
         return parse_arguments(LaunchOptions, arguments)
+
+    def named(self) -> "ModalRequest":
+        """With its run's name, which may take a look at the mirror."""
+        return self if self.run else replace(self, run=run_name(self.options))

@@ -1,17 +1,23 @@
 """What our code needs of a cloud, and what it records there. `adapter` provides it from Modal."""
 
 import math
+import os
+import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Protocol, TypeVar
 
-from clanker.cloud.advice import Advice
-from clanker.cloud.calls import BillingError, CallCancelledError, CallLostError, Calls
+from clanker.cloud.calls import (
+    BillingError,
+    CallCancelledError,
+    CallLostError,
+    Calls,
+    retry_during_outage,
+)
 from clanker.cloud.ledger import Ledger
-from clanker.cloud.outages import patiently
 from clanker.cloud.store import LEASE_SECONDS, KeyValueStore, Lease
 from clanker.planning.modal_hardware import Hardware
 from clanker.storage.run import RunFolder
@@ -22,8 +28,18 @@ Role = Literal["coordinator", "worker"]  # a worker prepares or trains
 
 
 class Volume(Protocol):
+    """`commit` and `reload` are for containers, and the rest for the laptop."""
+
     def commit(self) -> None: ...
     def reload(self) -> None: ...
+    def upload(self, files: dict[str, Path]) -> None: ...
+    def remove(self, folder: str) -> None: ...
+
+    def names(self, folder: str) -> list[str]:
+        """Empty if there is no such folder."""
+
+    def chunks(self, path: str) -> Iterator[bytes]:
+        """Raises FileNotFoundError."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +51,7 @@ class CloudServices:
     chains: KeyValueStore
     calls: Calls
     lease_seconds: float = LEASE_SECONDS
-    patience_leases: float = 2.0  # how long an outage is waited out, which a GPU pays for
+    outage_leases: float = 2.0  # how long an outage is waited out, which a GPU pays for
     app_name: str = "clanker-diffusion"
     started: float = field(default_factory=time.time)  # this container
     ask_rates: Callable[[], dict[str, float]] = dict  # empty if the cloud does not tell them
@@ -64,26 +80,31 @@ class CloudServices:
     def ledger(self, run: str) -> Ledger:
         return Ledger(self.runs_root, run)
 
-    def advice(self, run: str) -> Advice:
-        return Advice(self.root.as_posix(), self.app_name, run)
+    def with_volume_names(self, text: str) -> str:
+        """Paths under the mounts, as the user's machine knows them. On Modal a mount is a link."""
+        for volume in ("checkpoints", "data"):
+            mount = f"{self.root.as_posix()}/{volume}"
+            either = "|".join(map(re.escape, (mount, os.path.realpath(mount))))
+            text = re.sub(rf"(?<![\w/])(?:{either})\b/?", f"{self.app_name}-{volume}:/", text)
+        return text
 
-    def patiently(self, action: Callable[[], T]) -> T:
-        return patiently(action, self.patience_leases * self.lease_seconds)
+    def retrying(self, action: Callable[[], T]) -> T:
+        return retry_during_outage(action, self.outage_leases * self.lease_seconds)
 
     def read(self, key: str) -> Any:
-        return self.patiently(lambda: self.store.get(key))
+        return self.retrying(lambda: self.store.get(key))
 
     def write(self, key: str, value: object) -> None:
-        self.patiently(lambda: self.store.put(key, value))
+        self.retrying(lambda: self.store.put(key, value))
 
     def write_once(self, key: str, value: object) -> Any:
         """The value that was written first, which may be another's."""
-        self.patiently(lambda: self.store.put(key, value, skip_if_exists=True))
+        self.retrying(lambda: self.store.put(key, value, skip_if_exists=True))
         return self.read(key)
 
     def reload(self, *volumes: Volume) -> None:
         for volume in volumes:
-            self.patiently(volume.reload)
+            self.retrying(volume.reload)
 
     def session_lease(self, run: str, holder: str = "") -> Lease:
         """Held by the call that coordinates a session, from before prep to after training."""
@@ -98,7 +119,7 @@ class CloudServices:
 
     def wait(self, call: str) -> Table:
         """The call's result. It runs on through an outage, so the wait does too."""
-        result = patiently(lambda: self.calls.result(call, None), math.inf)
+        result = retry_during_outage(lambda: self.calls.result(call, None), math.inf)
         assert result is not None
         return result
 
@@ -122,7 +143,7 @@ class CloudServices:
 
     def is_alive(self, run: str) -> bool:
         leases = (self.session_lease(run), self.writer_lease(run))
-        held = any(self.patiently(lease.is_held) for lease in leases)
+        held = any(self.retrying(lease.is_held) for lease in leases)
         return held or bool(self.unfinished_calls(run))
 
     def ask_to_stop(self, run: str, stopping: bool = True) -> None:
@@ -140,7 +161,7 @@ class CloudServices:
 
     def _state_of(self, call: str) -> Literal["unfinished", "cancelled", "ended"]:
         try:
-            result = self.patiently(lambda: self.calls.result(call, 0))
+            result = self.retrying(lambda: self.calls.result(call, 0))
         except CallCancelledError:
             return "cancelled"
         except CallLostError:

@@ -17,9 +17,9 @@ def stop_session(services: CloudServices, run: str, most_seconds: float) -> str:
     log.info("%s will save and stop. Waiting %s at most.", run, format_duration(most_seconds))
     while services.is_alive(run):
         services.ask_to_stop(run)  # again, since a session that only now begins clears it
-        beat = services.patiently(writer.last_beat)
+        beat = services.retrying(writer.last_beat)
         # A heartbeat that moves shows life even where this machine's clock is wrong.
-        if beat != last_beat or services.patiently(writer.is_held):
+        if beat != last_beat or services.retrying(writer.is_held):
             present_at, last_beat = time.time(), beat
         if time.time() - began >= most_seconds:
             _cancel_calls(services, run)
@@ -39,4 +39,4 @@ def _cancel_calls(services: CloudServices, run: str) -> None:
             "force. If it goes on, find its app with `modal app list` and `modal app stop` that."
         )
     for call in calls:
-        services.patiently(partial(services.calls.cancel, call))
+        services.retrying(partial(services.calls.cancel, call))

@@ -15,7 +15,6 @@ from clanker.cli.export import ExportOptions
 from clanker.cli.sample import PromptOptions, read_prompts
 from clanker.cli.subcommand import OutputOptions, command_of, print_json
 from clanker.cloud import chains
-from clanker.cloud.advice import LISTING_ADVICE, PROGRAM
 from clanker.cloud.endpoint import Endpoint, ModelOptions
 from clanker.cloud.laptop import Laptop, check_session, describe_account
 from clanker.cloud.options import (
@@ -46,6 +45,7 @@ from clanker.planning.modal_hardware import Hardware
 from clanker.runs.status import describe
 from clanker.storage.places import RUNS_ROOT
 from clanker.storage.run import check_run_name
+from clanker.suggestions import MODAL_PROGRAM, modal_command
 from clanker.sweeps.pilots import SWEEP_HELP, SweepOptions, plan_pilots, sweep_name
 from clanker.sweeps.sweep import Sweep
 
@@ -76,7 +76,7 @@ def _name(which: WhichRun) -> str:
     CloudOptions,
     SmokeOptions,
     first=f"{MAIN_OPTIONS} gpu max_dollars",
-    example=f"{PROGRAM} --size 08b --hours 12",
+    example=f"{MODAL_PROGRAM} --size 08b --hours 12",
 )
 def train(options: LaunchOptions, cloud: CloudOptions, smoking: SmokeOptions) -> Action:
     """Prepare the data on CPUs, then train for one session. Put --detach after `modal run`.
@@ -89,14 +89,14 @@ def train(options: LaunchOptions, cloud: CloudOptions, smoking: SmokeOptions) ->
     return GpuAction(cloud.gpu, lambda laptop: laptop.session(options, cloud, kind))
 
 
-@command_of(LaunchOptions, CloudOptions, example=f"{PROGRAM} prep --size 08b")
+@command_of(LaunchOptions, CloudOptions, example=f"{MODAL_PROGRAM} prep --size 08b")
 def prep(options: LaunchOptions, cloud: CloudOptions) -> Action:
     """Start a run and prepare its data, with no GPU."""
     check_session(options, cloud, _root())
     return lambda laptop: laptop.session(options, cloud, "prep")
 
 
-@command_of(LaunchOptions, CloudOptions, example=f"{PROGRAM} smoke --size 08b")
+@command_of(LaunchOptions, CloudOptions, example=f"{MODAL_PROGRAM} smoke --size 08b")
 def smoke(options: LaunchOptions, cloud: CloudOptions) -> Action:
     """Prove the image, the GPU, the volumes and the token with a few real steps."""
     check_session(options, cloud, _root())
@@ -107,7 +107,7 @@ def smoke(options: LaunchOptions, cloud: CloudOptions) -> Action:
     LaunchOptions,
     CloudOptions,
     ChainOptions,
-    example=f"{PROGRAM} chain --size 08b --budget-hours 200 --max-dollars 700",
+    example=f"{MODAL_PROGRAM} chain --size 08b --budget-hours 200 --max-dollars 700",
 )
 def chain(options: LaunchOptions, cloud: CloudOptions, asked: ChainOptions) -> Action:
     """Have the deployed app run sessions until the budget is spent."""
@@ -125,7 +125,7 @@ def chain(options: LaunchOptions, cloud: CloudOptions, asked: ChainOptions) -> A
     CloudOptions,
     first="lr_scale set size source steps gpu max_dollars run",
     reworded=SWEEP_HELP,
-    example=f"{PROGRAM} sweep --size 08b --lr-scale 0.5,1,2 --max-dollars 10",
+    example=f"{MODAL_PROGRAM} sweep --size 08b --lr-scale 0.5,1,2 --max-dollars 10",
 )
 def sweep(options: LaunchOptions, asked: SweepOptions, cloud: CloudOptions) -> Action:
     """Train a short pilot for each of the given values, and name the best.
@@ -147,18 +147,18 @@ def sweep(options: LaunchOptions, asked: SweepOptions, cloud: CloudOptions) -> A
     return GpuAction(cloud.gpu, run)
 
 
-@command_of(WhichRun, TailOptions, OutputOptions, example=f"{PROGRAM} status --run 08b")
+@command_of(WhichRun, TailOptions, OutputOptions, example=f"{MODAL_PROGRAM} status --run 08b")
 def status(which: WhichRun, options: TailOptions, output: OutputOptions) -> Action:
     """Show where a run stands, what it has cost, and the end of its log."""
     name = _name(which)
 
     def show(laptop: Laptop) -> None:
         run, chain_line = laptop.run(name), laptop.describe_chain(name)
-        translate = laptop.services.advice(name).translate
+        with_volume_names = laptop.services.with_volume_names
         try:
             standing, account = run.status(), run.account()
         except UsageError as error:
-            message = f"{error} {chain_line}\n{translate(run.log_tail(10))}"
+            message = f"{error} {chain_line}\n{with_volume_names(run.log_tail(10))}"
             raise UsageError(message.strip()) from None
         if output.json:
             print_json(
@@ -167,18 +167,18 @@ def status(which: WhichRun, options: TailOptions, output: OutputOptions) -> Acti
             return
         lines = [describe(standing), describe_account(account), chain_line]
         lines.append(run.log_tail(options.tail))
-        print(printable(translate("\n".join(filter(None, lines)))))
+        print(printable(with_volume_names("\n".join(filter(None, lines)))))
 
     return show
 
 
-@command_of(OutputOptions, example=f"{PROGRAM} list")
+@command_of(OutputOptions, example=f"{MODAL_PROGRAM} list")
 def list_(output: OutputOptions) -> Action:
     """Show every run on the volume: its state, its progress and what it has cost."""
     return lambda laptop: print_runs(laptop, bool(output.json))
 
 
-@command_of(WhichRun, StopOptions, example=f"{PROGRAM} stop --run 08b")
+@command_of(WhichRun, StopOptions, example=f"{MODAL_PROGRAM} stop --run 08b")
 def stop(which: WhichRun, options: StopOptions) -> Action:
     """End a run's session after a save, or by force if none comes, and pause its chain."""
     name = _name(which)
@@ -187,7 +187,7 @@ def stop(which: WhichRun, options: StopOptions) -> Action:
         services = laptop.services
         alive, chained = services.is_alive(name), chains.read_chain(services, name) is not None
         if not alive and not chained and not laptop.run(name).exists():
-            raise UsageError(f"There is no run {name}, so nothing was stopped. {LISTING_ADVICE}")
+            raise laptop.run(name).missing_error()
         services.ask_to_stop(name)
         if chained:
             chains.pause(services, name)
@@ -202,7 +202,10 @@ def stop(which: WhichRun, options: StopOptions) -> Action:
 
 
 @command_of(
-    WhichRun, MirrorOptions, SecretOptions, example=f"{PROGRAM} push --run 08b --hf-repo you/name"
+    WhichRun,
+    MirrorOptions,
+    SecretOptions,
+    example=f"{MODAL_PROGRAM} push --run 08b --hf-repo you/name",
 )
 def push(which: WhichRun, options: MirrorOptions, access: SecretOptions) -> Action:
     """Upload a run's newest checkpoint to its mirror, from CPUs on Modal."""
@@ -211,7 +214,7 @@ def push(which: WhichRun, options: MirrorOptions, access: SecretOptions) -> Acti
 
     def run(laptop: Laptop) -> None:
         if laptop.services.is_alive(name):
-            stopping = laptop.services.advice(name).command("stop")
+            stopping = modal_command("stop", name)
             raise UsageError(f"A session of {name} is running. End it first with `{stopping}`.")
         arguments = ["push", *to_arguments(options)]
         laptop.use_model(name, arguments, laptop.uploads(), None, access.secret)
@@ -220,7 +223,7 @@ def push(which: WhichRun, options: MirrorOptions, access: SecretOptions) -> Acti
     return run
 
 
-@command_of(WhichRun, DownloadOptions, example=f"{PROGRAM} download --run 08b --out my-model")
+@command_of(WhichRun, DownloadOptions, example=f"{MODAL_PROGRAM} download --run 08b --out my-model")
 def download(which: WhichRun, options: DownloadOptions) -> Action:
     """Bring a run's weights, or a whole checkpoint, to this machine."""
     name = _name(which)
@@ -233,7 +236,9 @@ def download(which: WhichRun, options: DownloadOptions) -> Action:
     return fetch
 
 
-@command_of(WhichRun, EvalOptions, ToolOptions, OutputOptions, example=f"{PROGRAM} eval --run 08b")
+@command_of(
+    WhichRun, EvalOptions, ToolOptions, OutputOptions, example=f"{MODAL_PROGRAM} eval --run 08b"
+)
 def evaluate(
     which: WhichRun, options: EvalOptions, tool: ToolOptions, output: OutputOptions
 ) -> Action:
@@ -251,7 +256,7 @@ def evaluate(
         there = dataclasses.replace(options, text=text, against=against)
         arguments = ["eval", *to_arguments(there), *to_arguments(output)]
         scores = laptop.use_model(name, arguments, uploads, gpu, tool.secret)
-        print(scores if output.json else laptop.services.advice(name).translate(scores), end="")
+        print(scores if output.json else laptop.services.with_volume_names(scores), end="")
 
     return GpuAction(gpu, run)
 
@@ -262,7 +267,7 @@ def evaluate(
     SamplingOptions,
     ToolOptions,
     OutputOptions,
-    example=f'{PROGRAM} sample --run 08b --prompt "The sea was"',
+    example=f'{MODAL_PROGRAM} sample --run 08b --prompt "The sea was"',
 )
 def sample(
     which: WhichRun,
@@ -294,7 +299,9 @@ def _prompts_for_container(prompts: PromptOptions, uploads: Uploads) -> PromptOp
     )
 
 
-@command_of(WhichRun, ToolOptions, IdleOptions, ModelOptions, example=f"{PROGRAM} serve --run smol")
+@command_of(
+    WhichRun, ToolOptions, IdleOptions, ModelOptions, example=f"{MODAL_PROGRAM} serve --run smol"
+)
 def serve(which: WhichRun, tool: ToolOptions, idle: IdleOptions, options: ModelOptions) -> Action:
     """Serve a run with OpenAI's protocol, on a GPU that runs only while requests come."""
     endpoint = Endpoint(
@@ -307,7 +314,7 @@ def serve(which: WhichRun, tool: ToolOptions, idle: IdleOptions, options: ModelO
     return GpuAction(tool.gpu, lambda laptop: laptop.serve(endpoint))
 
 
-@command_of(WhichRun, ExportOptions, example=f"{PROGRAM} export --run 08b --out my-model")
+@command_of(WhichRun, ExportOptions, example=f"{MODAL_PROGRAM} export --run 08b --out my-model")
 def export(which: WhichRun, options: ExportOptions) -> Action:
     """Export a run on Modal, and bring the result to this machine."""
     name = _name(which)
@@ -340,10 +347,10 @@ def parse(arguments: Sequence[str], root: PurePosixPath) -> Action | int:
     """What there is to do, or an exit code if --help was all of it."""
     if "--detach" in arguments:
         raise UsageError("--detach comes before the file: `modal run --detach modal_app.py ...`.")
-    command, program = train, PROGRAM
+    command, program = train, MODAL_PROGRAM
     if arguments and not arguments[0].startswith("-"):
         verb, *arguments = arguments
         if verb not in _VERBS:
             raise UsageError(f"There is no verb {verb!r}. The verbs are {', '.join(_VERBS)}.")
-        command, program = _VERBS[verb], f"{PROGRAM} {verb}"
+        command, program = _VERBS[verb], f"{MODAL_PROGRAM} {verb}"
     return command.main(arguments, program, standalone_mode=False, obj=root, max_content_width=100)

@@ -1,14 +1,12 @@
 """A run on the volume, seen from the laptop: no container is started to read it."""
 
 import importlib.util
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Protocol
 
-from clanker.cloud.advice import LISTING_ADVICE
 from clanker.cloud.ledger import BILLS, Account
 from clanker.cloud.services import CloudServices
 from clanker.errors import DamagedError, UsageError
@@ -19,24 +17,14 @@ from clanker.storage.metrics import Event
 from clanker.storage.receiving import choose_step, receive_run, receive_weights
 from clanker.storage.records import RUN_FORMAT, CheckpointRecord, RunRecord, newest_first
 from clanker.storage.run import LOCK_FILE, LOG_FILE, METRICS_FILE, RUN_FILE, RunFolder
+from clanker.suggestions import MODAL_PROGRAM
 
 _READERS = 16
 
 
-class RemoteFiles(Protocol):
-    def names(self, folder: str) -> list[str]:
-        """Empty if there is no such folder."""
-
-    def chunks(self, path: str) -> Iterator[bytes]:
-        """Raises FileNotFoundError."""
-
-    def upload(self, files: dict[str, Path]) -> None: ...
-    def remove(self, folder: str) -> None: ...
-
-
 class VolumeRun(RunReader):
-    def __init__(self, services: CloudServices, files: RemoteFiles, name: str) -> None:
-        self._services, self.files = services, files
+    def __init__(self, services: CloudServices, name: str) -> None:
+        self._services, self._volume = services, services.runs
         self.name = self.place = name
 
     @cached_property
@@ -61,7 +49,7 @@ class VolumeRun(RunReader):
 
     def account(self) -> Account:
         folder = f"{BILLS}/{self.name}"
-        names = (name for name in self.files.names(folder) if name.endswith(".json"))
+        names = (name for name in self._volume.names(folder) if name.endswith(".json"))
         with ThreadPoolExecutor(_READERS) as pool:  # a long chain has hundreds of bills
             return Account.of(pool.map(lambda name: self._read(f"{folder}/{name}"), names))
 
@@ -69,7 +57,10 @@ class VolumeRun(RunReader):
         return bool(self.read(RUN_FILE))
 
     def missing_error(self) -> UsageError:
-        return UsageError(f"There is no run {self.name} on the volume. {LISTING_ADVICE}")
+        return UsageError(
+            f"There is no run {self.name} on the volume. `{MODAL_PROGRAM} list` shows the runs, "
+            "and --run names one."
+        )
 
     def log_tail(self, count: int) -> str:
         lines = self.read(LOG_FILE).decode(errors="replace").splitlines()
@@ -84,7 +75,7 @@ class VolumeRun(RunReader):
         def download(name: str, to: Path) -> None:
             try:
                 with to.open("wb") as file:
-                    file.writelines(self.files.chunks(f"{folder}/{name}"))
+                    file.writelines(self._volume.chunks(f"{folder}/{name}"))
             except FileNotFoundError:
                 raise UsageError(f"{folder} was replaced by a newer one. Try again.") from None
 
@@ -100,7 +91,7 @@ class VolumeRun(RunReader):
 
     def checkpoints(self) -> list[CheckpointRecord]:
         records = []
-        for folder in self.files.names(self.name):
+        for folder in self._volume.names(self.name):
             if folder.startswith("step-"):
                 content = self.read(f"{folder}/{MANIFEST_FILE}")
                 with suppress(DamagedError):
@@ -109,6 +100,6 @@ class VolumeRun(RunReader):
 
     def _read(self, path: str) -> bytes:
         try:
-            return b"".join(self.files.chunks(path))
+            return b"".join(self._volume.chunks(path))
         except FileNotFoundError:
             return b""

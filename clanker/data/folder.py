@@ -8,6 +8,7 @@ from clanker.data.chat_format import CHAT_FILE, ChatFormat
 from clanker.data.stored_options import StoredOptions
 from clanker.errors import DamagedError, UsageError
 from clanker.manifest import FileRecord, read_manifest, verify_files
+from clanker.suggestions import program
 from clanker.tables import Table
 
 if TYPE_CHECKING:
@@ -63,7 +64,7 @@ class DataFolder:
     def open(cls, path: Path) -> "DataFolder":
         """Read meta.json alone. Call `verify` before trusting the other files."""
         if not path.is_dir():
-            raise UsageError(f"There is no data folder {path}. Make one with `clanker prep`.")
+            raise UsageError(f"There is no data folder {path}. Make one with `{program()} prep`.")
         if not (path / META_FILE).exists():
             raise UsageError(
                 f"{path} has no {META_FILE}, so it is not a finished data folder. "

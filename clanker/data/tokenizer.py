@@ -14,6 +14,7 @@ import numpy as np
 import tokenizers
 
 from clanker.errors import DamagedError, unreadable_as
+from clanker.suggestions import program
 
 EOT_TOKEN = "<|endoftext|>"
 MASK_TOKEN = "<|mask|>"
@@ -51,7 +52,8 @@ class Tokenizer:
         mask_id = find_token(self._backend, MASK_SPELLINGS)
         if eot_id is None or mask_id is None:
             raise DamagedError(
-                f"{where} lacks {EOT_TOKEN} or {MASK_TOKEN}. `clanker prep --tokenizer` adds them."
+                f"{where} lacks {EOT_TOKEN} or {MASK_TOKEN}. "
+                f"`{program()} prep --tokenizer` adds them."
             )
         self.definition = definition
         self.added_tokens = self._backend.get_added_tokens_decoder()

@@ -12,7 +12,8 @@ from pathlib import Path
 import torch
 
 from clanker.errors import UsageError, import_extra
-from clanker.hub import HubUnavailableError, download_model
+from clanker.hub.downloads import download_model
+from clanker.hub.failures import HubUnavailableError
 from clanker.tables import Table
 
 

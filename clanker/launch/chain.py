@@ -10,8 +10,7 @@ from dataclasses import replace
 
 from clanker.data.folder import META_FILE
 from clanker.errors import ClankerError, UsageError
-from clanker.launch.child import launch_in_child
-from clanker.launch.launcher import run_folder
+from clanker.launch.launcher import launch_in_child, run_folder
 from clanker.launch.on_exit import run_on_exit
 from clanker.launch.options import LaunchOptions, MachineOptions
 from clanker.log import log, log_to_file

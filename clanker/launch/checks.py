@@ -1,9 +1,12 @@
 """The checks that a launcher makes before it spends anything."""
 
+from contextlib import closing, suppress
+
 from clanker.data.options import PrepOptions
+from clanker.hub.failures import HubRefusedError
 from clanker.launch.data import new_options, overlay
 from clanker.launch.options import LaunchOptions
-from clanker.mirror.connection import Connection, HubRefusedError
+from clanker.mirror.connection import Connection
 from clanker.mirror.layout import Survey
 from clanker.prep import specs
 from clanker.recipe.resolve import check_agrees, chosen_size, file_data, new_recipe
@@ -41,13 +44,9 @@ def run_name(options: LaunchOptions) -> str:
     """What --run says, else the name of the run in the mirror, else the size."""
     repo = options.train.mirror.repo
     if options.run is None and repo:
-        connection = Connection(repo)
-        try:
+        # It may not exist yet. Opening the run tells that from a token that is refused.
+        with closing(Connection(repo)) as connection, suppress(HubRefusedError):
             survey = connection.retrying(lambda: Survey.take(connection), f"Reading {repo}")
             if survey.checkpoints:
                 return check_run_name(survey.checkpoints[0].run.name)
-        except HubRefusedError:
-            pass  # it may not exist yet. Opening the run tells that from a token that is refused
-        finally:
-            connection.close()
     return options.run or chosen_size(options.train.recipe)

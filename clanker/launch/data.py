@@ -73,8 +73,10 @@ class DataRoot:
 
     def get(self, plan: RunPlan, deadline: float) -> DataFolder:
         if (stored := plan.history.record) is not None:
-            rebuild = Rebuild(self.path, stored.data, self.asked, self.workers, deadline)
-            return rebuild.whole_data(self._find(stored), plan.history)
+            rebuild = Rebuild(
+                self.path, plan.history, stored.data, self.asked, self.workers, deadline
+            )
+            return rebuild.whole_data(self._find(stored))
         from clanker.prep.prepare import PrepJob, prepare
         from clanker.prep.summary import describe, warn_if_short
 

@@ -1,12 +1,16 @@
 """`clanker launch`: get a run and its data ready, then train on every GPU of this machine."""
 
+from collections.abc import Callable
+
 from clanker.devices.cards import CARDS, DEFAULT_GPU, card_named
 from clanker.devices.probe import Gpus, probe
 from clanker.devices.toolchain import warn_of_missing_build_tools
-from clanker.hub import HubUnavailableError
+from clanker.hub.failures import HubUnavailableError
 from clanker.launch.checks import asked_data, check_values, run_name
 from clanker.launch.data import DataRoot
 from clanker.launch.options import LaunchOptions, MachineOptions
+from clanker.options import to_arguments, unset_variables
+from clanker.processes import spawn, supervise
 from clanker.recipe.resolve import chosen_size
 from clanker.runs.request import SessionRequest
 from clanker.storage.run import RunFolder
@@ -53,3 +57,17 @@ def launch(options: LaunchOptions, machine: MachineOptions, started: float) -> i
         print(f"Run {run.record.name} is ready, with its data in {run.record.data_dir}.")
         return 0
     return run_ranks(run, options.train, ranks)
+
+
+def launch_in_child(
+    options: LaunchOptions,
+    machine: MachineOptions,
+    deadline: float,
+    on_signal: Callable[[int], None],
+    stdout: int | None = None,
+) -> int:
+    """One session in a process that a chain or a sweep outlives. Returns its exit code."""
+    arguments = [*to_arguments(options), *to_arguments(machine), f"--deadline={deadline}"]
+    env = unset_variables(LaunchOptions, MachineOptions)
+    child = spawn(["launch", *arguments], env=env, stdout=stdout)
+    return supervise([child], deadline, options.train.session.stall_seconds(), on_signal)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from clanker.data.folder import META_FILE, DataFolder, DataMeta
+from clanker.data.folder import META_FILE, TOKENIZER_FILE, DataFolder, DataMeta
 from clanker.data.options import PrepOptions
 from clanker.data.stored_options import StoredOptions
 from clanker.errors import DamagedError, UsageError
@@ -17,33 +17,31 @@ from clanker.manifest import verify_files
 from clanker.mirror import fetching
 from clanker.mirror.history import History
 from clanker.prep import specs
+from clanker.suggestions import run_command
 
 _REPAIR = "-repair"
-_WAYS_TO_THE_TEXT = (
-    "Put it in its old place, name its new place with --source or --val-source, or send the "
-    "tokens with `clanker push RUN --mirror-data`."
-)
 
 
 @dataclass
 class Rebuild:
     root: Path
+    history: History
     meta: DataMeta  # of the run's data
     asked: PrepOptions  # which may name new places for its text
     workers: int | None
     deadline: float
 
-    def whole_data(self, found: DataFolder | None, history: History) -> DataFolder:
+    def whole_data(self, found: DataFolder | None) -> DataFolder:
         """`found` is a folder on this machine that has the run's fingerprint."""
         if any(self._pin(now) != self.meta.pins[then] for now, then in self._moves()):
-            return self._prepare(history)  # only that shows whether the text is the same
+            return self._prepare()  # only that shows whether the text is the same
         if found is None:
-            return self._restore(history)
+            return self._restore()
         try:
             found.verify()
         except DamagedError as error:
             log.warning("%s It is made again.", str(error).partition(" Restore")[0])
-            self._repair(found, self._restore(history, beside=found))
+            self._repair(found, self._restore(beside=found))
         return found
 
     @cached_property
@@ -65,23 +63,21 @@ class Rebuild:
         try:
             listing = specs.list_files(spec, self._options.suffix)
         except UsageError:
-            raise UsageError(
-                f"The run's text, {spec}, is not on this machine. {_WAYS_TO_THE_TEXT}"
-            ) from None
+            raise self._no_text(f"The run's text, {spec}, is not on this machine.") from None
         old_name = Path(dict(self._places())[spec]).name
         return listing.digest([old_name] if Path(spec).is_file() else None)
 
-    def _restore(self, history: History, beside: DataFolder | None = None) -> DataFolder:
+    def _restore(self, beside: DataFolder | None = None) -> DataFolder:
         path = self.root / self.meta.key
         if beside is not None:
             path = self.root / (self.meta.key + _REPAIR)
         elif (path / META_FILE).exists():  # the same options, at another revision of their source
             path = self.root / f"{self.meta.key}-{self.meta.fingerprint[:8]}"
-        if history.survey is not None and fetching.has_data(history.survey.state):
-            return fetching.fetch_data(history.survey.state, self.meta, path)
-        return self._prepare(history, path)
+        if (survey := self.history.survey) is not None and fetching.has_data(survey.state):
+            return fetching.fetch_data(survey.state, self.meta, path)
+        return self._prepare(path)
 
-    def _prepare(self, history: History, path: Path | None = None) -> DataFolder:
+    def _prepare(self, path: Path | None = None) -> DataFolder:
         from clanker.data.tokenizer import Tokenizer
         from clanker.prep.prepare import PrepJob, prepare
         from clanker.prep.workspace import OtherTokensError
@@ -91,8 +87,8 @@ class Rebuild:
         changed = [(now, then) for now, then in self._places() if pins[now] != meta.pins[then]]
         if path is None or (changed and not path.name.endswith(_REPAIR)):
             path = self.root / f"{specs.data_key(options, pins)}-{meta.fingerprint[:8]}"
-        definition = history.tokenizer_definition()
-        tokenizer = Tokenizer(definition) if definition else None
+        definition = self.history.small_file(TOKENIZER_FILE)
+        tokenizer = Tokenizer(definition.decode()) if definition else None
         expected = meta.files if changed else None
         log.info("Rebuilding the run's data in %s.", path)
         job = PrepJob(options, self.workers, self.deadline, pins, tokenizer, meta.chat, expected)
@@ -105,9 +101,16 @@ class Rebuild:
         shutil.rmtree(path)
         now, then = changed[0]
         was = "its text" if now == then else then
-        raise UsageError(
+        raise self._no_text(
             f"{now} does not give the tokens that this run has from {was}, and a run's data "
-            f"cannot change. The run needs its own text. {_WAYS_TO_THE_TEXT}"
+            "cannot change. The run needs its own text."
+        )
+
+    def _no_text(self, problem: str) -> UsageError:
+        push = run_command("push", self.history.folder.path)
+        return UsageError(
+            f"{problem} Put it in its old place, name its new place with --source or --val-source, "
+            f"or send the tokens with `{push} --mirror-data` from a machine that has them."
         )
 
     def _repair(self, damaged: DataFolder, fresh: DataFolder) -> None:

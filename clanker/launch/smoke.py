@@ -12,7 +12,6 @@ from clanker.launch.launcher import run_folder
 from clanker.launch.options import LaunchOptions, MachineOptions
 from clanker.log import format_bytes
 from clanker.mirror import writing
-from clanker.mirror.connection import Connection
 from clanker.mirror.options import NO_MIRROR, MirrorOptions
 from clanker.options import to_arguments, unset_variables
 from clanker.planning.measured import keep_smoke_results
@@ -33,7 +32,7 @@ def run_smoke(options: LaunchOptions, machine: MachineOptions) -> int:
     stored = folder.record()
     target = options.train.mirror.target(stored.mirror if stored else None)
     if target is not None:
-        _probe(target)
+        writing.check_access(target)
     scratch = RunFolder(folder.path.parent / SMOKE_FOLDER / folder.path.name)
     if stored is None:
         options = replace(options, prep=replace(options.prep, scale=_SCALE))
@@ -67,14 +66,6 @@ def run_smoke(options: LaunchOptions, machine: MachineOptions) -> int:
         return 0
     finally:
         shutil.rmtree(scratch.path, ignore_errors=True)
-
-
-def _probe(target: MirrorTarget) -> None:
-    connection = Connection(target.repo)
-    try:
-        connection.retrying(lambda: writing.probe(connection, target.store), "Probing the mirror")
-    finally:
-        connection.close()
 
 
 def _verdict(scratch: RunFolder, target: MirrorTarget | None) -> str:

@@ -5,8 +5,6 @@ from typing import Any
 from clanker.hub.failures import HubRefusedError, is_full_quota
 from clanker.hub.process import HubProcess
 
-__all__ = ["Connection", "HubRefusedError"]
-
 _LONGEST_REASON = 300  # characters
 
 

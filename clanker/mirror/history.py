@@ -4,16 +4,15 @@ A run never starts over silently, never mixes with another, and never picks a si
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
-from clanker.data.folder import TOKENIZER_FILE
 from clanker.data.options import BUILTIN_SOURCE
 from clanker.disk import move_scratch_if_full
 from clanker.errors import ClankerError, DamagedError, UsageError
 from clanker.hashes import sha256_of_content
-from clanker.hub import HubUnavailableError
+from clanker.hub.failures import HubUnavailableError
 from clanker.log import log
 from clanker.mirror import fetching, writing
 from clanker.mirror.connection import Connection
@@ -32,15 +31,13 @@ def open_history(
     folder: RunFolder, options: MirrorOptions, name: str | None = None
 ) -> Iterator["History"]:
     history = History(folder, options)
-    if history.target is not None:
-        move_scratch_if_full()
-    connection = Connection(history.target.repo if history.target else "", show_bars=True)
-    try:
-        if history.target is not None:
-            history.consult(connection, name)
+    if history.target is None:
         yield history
-    finally:
-        connection.close()
+        return
+    move_scratch_if_full()
+    with closing(Connection(history.target.repo, show_bars=True)) as connection:
+        history.consult(connection, name)
+        yield history
 
 
 class History:
@@ -117,10 +114,6 @@ class History:
         if content is None:
             raise DamagedError(f"Every {RECIPE_FILE} of {self.folder.path} is missing or damaged.")
         return parse_recipe(content, f"{self.folder.path / RECIPE_FILE}")
-
-    def tokenizer_definition(self) -> str | None:
-        content = self.small_file(TOKENIZER_FILE)
-        return None if content is None else content.decode()
 
     def small_file(self, name: str) -> bytes | None:
         for record in self._records():

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Literal
 
 from clanker.errors import DamagedError, UsageError
-from clanker.hub import HubUnavailableError
+from clanker.hub.failures import HubRefusedError, HubUnavailableError
 from clanker.manifest import decode_manifest
-from clanker.mirror.connection import Connection, HubRefusedError
+from clanker.mirror.connection import Connection
 from clanker.storage.checkpoint import MANIFEST_FILE
 from clanker.storage.receiving import Download
 from clanker.storage.records import RUN_FORMAT, CheckpointRecord, newest_first

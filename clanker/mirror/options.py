@@ -6,7 +6,7 @@ from typing import Literal
 import click
 
 from clanker.errors import UsageError
-from clanker.hub import REPO_ID
+from clanker.hub.client import REPO_ID
 from clanker.options import FiniteRange, flag, option
 from clanker.storage.records import MirrorTarget
 

@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from clanker.hub import download_folder, hub_api
+from clanker.hub.client import hub_api
+from clanker.hub.downloads import download_folder
 from clanker.hub.egress import note_upload
 from clanker.hub.worker import serve
 

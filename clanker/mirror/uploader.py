@@ -18,6 +18,7 @@ from clanker.recipe.files import read_recipe
 from clanker.storage.checkpoint import RECIPE_FILE, Checkpoint
 from clanker.storage.records import MirrorTarget
 from clanker.storage.run import RunFolder
+from clanker.suggestions import run_command
 
 T = TypeVar("T")
 
@@ -115,7 +116,8 @@ class Uploader:
             if publish and _is_fit_to_publish(newest):
                 self._try("Publishing the weights", writing.publish, newest)
         except ClankerError as error:  # the run is safe, and freeing space may be the cure
-            log.warning("The weights are not published; `clanker push` tries again. %s", error)
+            push = run_command("push", self._folder.path)
+            log.warning("The weights are not published; `%s` tries again. %s", push, error)
         with suppress(OSError):
             writing.free_space(self._connection, self._target)
         return None

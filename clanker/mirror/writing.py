@@ -4,6 +4,7 @@ import gzip
 import tempfile
 import uuid
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -76,6 +77,13 @@ def probe(connection: Connection, store: str) -> None:
         commit(replace(listing, revision=None), {}, [path], "check access")
         if listing.public:
             log.warning("%s is public: anyone can read what is mirrored there.", connection.repo)
+
+
+def check_access(target: MirrorTarget) -> None:
+    with closing(Connection(target.repo)) as connection:
+        connection.retrying(
+            lambda: probe(connection, target.store), "Checking access to the mirror"
+        )
 
 
 def upload(

@@ -14,7 +14,10 @@ from typing import Any
 
 from clanker.data.folder import Split
 from clanker.errors import UsageError
-from clanker.hub import download_dataset_file, hub_api, may_pass, retrying, status_of
+from clanker.hub.client import hub_api
+from clanker.hub.downloads import download_dataset_file
+from clanker.hub.failures import may_pass, status_of
+from clanker.hub.retries import retrying
 from clanker.log import format_bytes, log
 from clanker.prep.file_scan import FileScan
 from clanker.prep.formats import KNOWN_SUFFIXES, read_file, suffix_of

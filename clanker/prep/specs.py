@@ -19,7 +19,7 @@ from clanker.data.options import BUILTIN_SOURCE, PrepOptions
 from clanker.data.stored_options import CURRENT_RULES, StoredOptions
 from clanker.errors import UsageError, unreadable_as
 from clanker.hashes import sha256_of_content, sha256_of_file, sha256_of_table
-from clanker.hub import REPO_ID
+from clanker.hub.client import REPO_ID
 from clanker.prep.formats import KNOWN_SUFFIXES, suffix_of
 from clanker.tables import to_table
 

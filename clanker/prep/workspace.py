@@ -17,7 +17,7 @@ from clanker.data.shards import write_shard
 from clanker.data.stored_options import StoredOptions
 from clanker.disk import link_or_copy
 from clanker.errors import DamagedError, UsageError
-from clanker.hub import download_folder
+from clanker.hub.downloads import download_folder
 from clanker.log import counted, log
 from clanker.manifest import FileRecord, read_manifest, record_file, verify_files, write_manifest
 from clanker.options import flag_name

@@ -3,7 +3,7 @@
 import difflib
 from pathlib import Path
 
-from clanker.hub import REPO_ID
+from clanker.hub.client import REPO_ID
 from clanker.storage.run import RUN_FILE
 
 RUNS_ROOT = Path("checkpoints")

@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass, replace
 
 from clanker.errors import ClankerError, UsageError
-from clanker.launch.child import launch_in_child
+from clanker.launch.launcher import launch_in_child
 from clanker.launch.options import LaunchOptions, MachineOptions
 from clanker.processes import STOP_EXIT_CODES
 from clanker.runs.reader import FolderReader

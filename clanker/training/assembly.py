@@ -26,7 +26,8 @@ from clanker.training.session import LeaderServices, Session
 from clanker.training.supervisor import START_UP, Supervisor
 from clanker.training.timebox import TimeBox
 from clanker.training.validation import Validator
-from clanker.watching.reporter import OnStep, Reporter
+from clanker.watching.reporter import Reporter
+from clanker.watching.step_report import OnStep
 from clanker.watching.trackers import CLOSING_SECONDS
 from clanker.weights.loading import load_weights, network_config
 

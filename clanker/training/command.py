@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
@@ -24,9 +24,7 @@ from clanker.training.ending import Ending, upload_for_dead_session
 from clanker.training.ranks import Ranks
 from clanker.training.supervisor import Supervisor
 from clanker.training.timebox import TimeBox
-from clanker.watching.step_report import StepReport
-
-OnStep = Callable[[StepReport], bool | None]
+from clanker.watching.step_report import OnStep
 
 _SUPERVISED_VARIABLE = "_CLANKER_SUPERVISED"
 

@@ -1,6 +1,5 @@
 """How every session ends: the last save, then the last upload, and only then the messages."""
 
-import shlex
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,6 +16,7 @@ from clanker.runs.opening import OpenRun
 from clanker.storage.checkpoint import Checkpoint
 from clanker.storage.records import is_finished
 from clanker.storage.run import RunFolder
+from clanker.suggestions import run_command
 from clanker.training.timebox import TimeBox
 
 if TYPE_CHECKING:
@@ -94,11 +94,11 @@ class Ending:
         if newest is None:
             return f"{why} No step was taken."
         if is_finished(newest.record, budget):
-            place = shlex.quote(str(self._run.folder.path))
             verb = "chat" if self._run.record.data.conversations else "sample"
+            command = run_command(verb, self._run.folder.path)
             return (
                 f"The run is finished, at step {newest.step} of a budget of {budget}. It is in "
-                f"{newest.path}. Try `clanker {verb} {place}`, or raise the budget to train on."
+                f"{newest.path}. Try `{command}`, or raise the budget to train on."
             )
         counters = newest.record.counters
         progress = newest.record.pace.refit(budget, counters).progress(counters)
@@ -150,10 +150,10 @@ def _finish_upload(
     uploader: Uploader, folder: RunFolder, time_box: TimeBox, publish: bool
 ) -> ClankerError | None:
     """Returns what went wrong, with what to type."""
-    saved_at, place = time_box.clock(), shlex.quote(str(folder.path))
+    saved_at, push = time_box.clock(), run_command("push", folder.path)
     if uploader.is_busy:
         log.info("Uploading the last checkpoint.")
     problem = uploader.finish(lambda: time_box.upload_deadline(saved_at), publish=publish)
     if problem is None or isinstance(problem, ConflictError):
         return problem
-    return ClankerError(f"{problem} {uploader.describe_lag()} Send it with: clanker push {place}")
+    return ClankerError(f"{problem} {uploader.describe_lag()} Send it with: {push}")

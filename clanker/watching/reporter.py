@@ -21,10 +21,8 @@ from clanker.runs.options import SessionOptions
 from clanker.storage.metrics import MetricsFile
 from clanker.storage.run import METRICS_FILE
 from clanker.watching.display import Display
-from clanker.watching.step_report import StepReport
+from clanker.watching.step_report import OnStep, StepReport
 from clanker.watching.trackers import Trackers
-
-OnStep = Callable[[StepReport], bool | None]
 
 
 class Reporter:

@@ -1,5 +1,6 @@
 """What a step reports: to metrics.jsonl, the display, trackers, and a user's callback."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 
@@ -16,3 +17,6 @@ class StepReport:
     seconds: float
     tokens_per_second: float
     skipped: bool
+
+
+OnStep = Callable[[StepReport], bool | None]  # False stops the session

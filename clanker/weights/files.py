@@ -11,7 +11,7 @@ from clanker.data.chat_format import CHAT_SOURCE_FILES
 from clanker.data.folder import TOKENIZER_FILE
 from clanker.errors import DamagedError, UsageError
 from clanker.hashes import sha256_of_file, sha256_of_table
-from clanker.hub import download_model
+from clanker.hub.downloads import download_model
 from clanker.log import log
 from clanker.recipe.files import read_recipe
 from clanker.recipe.schema import Recipe, Shape, Stage

@@ -7,23 +7,25 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from clanker.cloud import chains, compile_cache, container
-from clanker.cloud.advice import Advice
+from clanker.cloud.calls import CloudUnavailableError
 from clanker.cloud.ledger import Account
-from clanker.cloud.outages import CloudUnavailableError
 from clanker.cloud.request import ModalRequest
 from clanker.cloud.services import CloudServices
 from clanker.cloud.stopping import stop_session
 from clanker.cloud.store import Lease
+from clanker.data.folder import DataFolder
 from clanker.devices.cards import card_named
 from clanker.errors import UsageError
 from clanker.planning.modal_hardware import Hardware
 from clanker.runs.options import SessionOptions
 from clanker.runs.spending import affordable_deadline
+from clanker.suggestions import ON_MODAL_VARIABLE, run_command
 from clanker.tables import from_table
 from tests.support.commands import QUICK, clanker, wait_for
 from tests.support.runs import last_step, status
@@ -268,23 +270,30 @@ def test_a_chains_end_allows_for_its_schedule(cron, hours_left, days, done):
 
 
 @pytest.mark.parametrize(
-    ("printed", "shown"),
+    ("verb", "shown"),
     [
-        ("Send it with: clanker push /vol/checkpoints/a.b", "Send it with: M push --run a.b"),
-        ("with `clanker push RUN --mirror-data`.", "with `M push --run a.b --mirror-data`."),
-        ("`clanker push` tries again", "`M push --run a.b` tries again"),
-        (
-            "Try `clanker chat /vol/checkpoints/a.b`.",
-            "Try `M download --run a.b --whole && clanker chat checkpoints/a.b`.",
-        ),
-        ("in /vol/checkpoints/a.b/step-00000020.", "in app-checkpoints:/a.b/step-00000020."),
-        ("Run `clanker prep` on /vol/data/x", "Run `M prep` on app-data:/x"),
-        ("`clanker pull you/name`, /home/vol/data", "`clanker pull you/name`, /home/vol/data"),
+        ("push", "M push --run a.b"),
+        ("chat", "M download --run a.b --whole && clanker chat checkpoints/a.b"),
     ],
 )
-def test_a_containers_advice_can_be_typed_on_the_laptop(printed, shown):
-    translated = Advice("/vol", "app", "a.b").translate(printed)
-    assert translated == shown.replace("M ", "modal run modal_app.py ")
+def test_a_containers_advice_can_be_typed_on_the_laptop(verb, shown, monkeypatch):
+    folder = Path("/my runs/a.b")
+    assert run_command(verb, folder) == f"clanker {verb} '/my runs/a.b'"
+    monkeypatch.setenv(ON_MODAL_VARIABLE, "1")
+    assert run_command(verb, folder) == shown.replace("M ", "modal run modal_app.py ")
+    with pytest.raises(UsageError, match=r"`modal run modal_app\.py prep`"):
+        DataFolder.open(folder)
+
+
+@pytest.mark.parametrize(
+    ("printed", "shown"),
+    [
+        ("in /vol/checkpoints/a.b/step-00000020.", "in app-checkpoints:/a.b/step-00000020."),
+        ("on /vol/data/x, not /home/vol/data", "on app-data:/x, not /home/vol/data"),
+    ],
+)
+def test_a_containers_paths_are_shown_by_their_volumes(services, printed, shown):
+    assert replace(services, root=Path("/vol"), app_name="app").with_volume_names(printed) == shown
 
 
 def test_a_limit_that_was_set_on_a_rented_box_can_be_raised_on_modal(services, corpus):

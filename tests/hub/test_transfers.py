@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 
 from clanker.errors import UsageError
-from clanker.hub import HubUnavailableError, client, download_dataset_file, download_model, process
-from clanker.hub.downloads import DOWNLOADS_VARIABLE
+from clanker.hub import client, process
+from clanker.hub.downloads import DOWNLOADS_VARIABLE, download_dataset_file, download_model
 from clanker.hub.egress import EGRESS_VARIABLE, uploaded_bytes
+from clanker.hub.failures import HubUnavailableError
 from clanker.mirror import writing
 from clanker.mirror.connection import Connection
 from clanker.mirror.layout import Listing
