@@ -23,24 +23,24 @@ def command(repo: str, options: PullOptions) -> None:
     """Download a checkpoint from a mirror."""
     from clanker.mirror.connection import Connection
     from clanker.mirror.fetching import fetch_best, fetch_finished, read_packed_metrics
-    from clanker.mirror.layout import kept_prefix, state_path, survey_for_reading
+    from clanker.mirror.layout import kept_prefix, snapshot_for_reading, state_path
     from clanker.mirror.options import MirrorOptions
     from clanker.storage.receiving import choose_step, receive_run, receive_weights
     from clanker.storage.run import RunFolder
 
     MirrorOptions(repo).check()
     with closing(Connection(repo)) as connection:
-        survey = survey_for_reading(connection)
-        kept = survey.kept if options.weights_only else []
-        record = choose_step([*survey.checkpoints, *kept], options.step)
+        snapshot = snapshot_for_reading(connection)
+        kept = snapshot.kept if options.weights_only else []
+        record = choose_step([*snapshot.checkpoints, *kept], options.step)
         prefix = kept_prefix(record) if record in kept else state_path(record.id, "")
-        download = survey.state.downloader(prefix)
+        download = snapshot.state.downloader(prefix)
         if options.weights_only:
             checkpoint = receive_weights(record, options.out, download)
         else:
-            metrics = read_packed_metrics(survey.state, record)
+            metrics = read_packed_metrics(snapshot.state, record)
             checkpoint = receive_run(record, options.out, download, metrics)
             with (folder := RunFolder(options.out)).lock():
-                fetch_best(survey, folder)
-                fetch_finished(survey, folder)
+                fetch_best(snapshot, folder)
+                fetch_finished(snapshot, folder)
     print(printable(f"Step {checkpoint.step} is in {checkpoint.path}."))

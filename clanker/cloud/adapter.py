@@ -70,12 +70,12 @@ def is_on_laptop() -> bool:
 
 
 def todays_rates() -> dict[str, float]:
-    """The workspace's prices. Empty if Modal does not tell them, for whatever reason."""
+    """The workspace's prices. Empty if Modal does not report them, for whatever reason."""
     try:
         rates = modal.Workspace.from_context().billing.rates()
         return {name: float(dollars) for name, dollars in rates.items()}
     except Exception as error:
-        log.debug("Modal does not tell its prices (%s).", summary_of(error))
+        log.debug("Modal does not report its prices (%s).", summary_of(error))
         return {}
 
 
@@ -197,7 +197,7 @@ class ModalCalls:
         except Exception as error:  # also whatever the call itself raised
             if type(error) in (TimeoutError, modal_errors.TimeoutError) and not error.args:
                 return None
-            raise _meaning_of(error) from None
+            raise _as_call_error(error) from None
 
     @asking_modal()
     def cancel(self, call: str) -> None:
@@ -207,11 +207,11 @@ class ModalCalls:
         return str(modal.current_function_call_id())
 
 
-def _meaning_of(error: Exception) -> Exception:
+def _as_call_error(error: Exception) -> Exception:
     if isinstance(error, ClankerError):
         return CallLostError(str(error))
     if isinstance(error, GRPCError) and not isinstance(error, modal_errors.NotFoundError):
-        return CloudUnavailableError(f"Modal refuses to tell of a call ({summary_of(error)}).")
+        return CloudUnavailableError(f"Modal does not report a call's state ({summary_of(error)}).")
     # The container reports a cancellation with no words, and the server with these.
     words = str(error).lower()
     if type(error) is modal_errors.RemoteError and (not words or "cancelled" in words):

@@ -6,8 +6,8 @@ A refusal is a result, and a crash is raised, so that Modal records it as one.
 import signal
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
 
 from clanker.cloud.calls import SessionFailedError
 from clanker.cloud.child import Child
@@ -22,6 +22,7 @@ from clanker.log import log
 from clanker.planning.modal_hardware import PREP_HARDWARE, Hardware
 from clanker.runs.request import PREP_PRICE_VARIABLE
 from clanker.runs.stop_rules import count_saves
+from clanker.suggestions import modal_command
 from clanker.tables import Table
 
 KILLED = 128 + 9
@@ -37,29 +38,26 @@ _SHORTEST_TOOL_SECONDS = 120.0
 def prepare(services: CloudServices, request: ModalRequest, slot: str | None = None) -> Table:
     """On CPUs. It opens the run too, so that a conflict or a bad token costs no GPU time."""
     run, (card, count) = str(request.run), parse_gpu(request.gpu)
-    leases = [services.writer_lease(run, new_id()), services.prep_lease(new_id())]
+    prep_lease = services.prep_lease(new_id())
     extra = ["--prepare-only", f"--ranks={count}", f"--plan-for={card.name}", "--deadline=inf"]
     if not any(argument.startswith("--workers=") for argument in request.arguments):
         extra.append(f"--workers={PREP_HARDWARE.cores}")  # the host shows more than are ours
-    with ExitStack() as stack:
-        bill = stack.enter_context(closing(open_bill(services, run, PREP_HARDWARE)))
+    with closing(open_bill(services, run, PREP_HARDWARE)) as bill:
         if not _is_wanted(services, request, slot):
             return {"code": 0}
-        _take_over(services, leases[0])
-        stack.enter_context(leases[0].kept())
-        services.retrying(leases[1].take)
-        stack.enter_context(leases[1].kept())
-        with suppress(OSError):
-            prune_compile_cache(services.runs_root)
-        price = {PREP_PRICE_VARIABLE: f"{services.dollars_per_hour(PREP_HARDWARE):.3f}"}
-        command = _launch_command(services, request, extra)
-        return _write_run(services, run, command, leases, bill, price)
+        with _as_writer(services, run) as lease:
+            services.retrying(prep_lease.take)
+            with prep_lease.kept():
+                with suppress(OSError):
+                    prune_compile_cache(services.runs_root)
+                price = {PREP_PRICE_VARIABLE: f"{services.dollars_per_hour(PREP_HARDWARE):.3f}"}
+                command = _launch_command(services, request, extra)
+                return _write_run(services, run, command, [lease, prep_lease], bill, price)
 
 
 def train(services: CloudServices, request: ModalRequest, slot: str | None = None) -> Table:
     """A restarted call finds the deadline of its first start."""
     run = str(request.run)
-    lease = services.writer_lease(run, new_id())
     with closing(open_bill(services, run, request.hardware)) as bill:
         if not _is_wanted(services, request, slot):
             return {"code": 0}
@@ -69,8 +67,7 @@ def train(services: CloudServices, request: ModalRequest, slot: str | None = Non
         if time.time() >= deadline:
             log.info("The session's time is over.")
             return {"code": 0}
-        _take_over(services, lease)
-        with lease.kept():
+        with _as_writer(services, run) as lease:
             extra, record = [f"--deadline={deadline}"], services.folder(run).record()
             if record is not None and record.max_dollars and bill.earlier.limit:
                 extra.append(f"--max-dollars={bill.earlier.limit}")  # in place of a rented box's
@@ -81,11 +78,8 @@ def train(services: CloudServices, request: ModalRequest, slot: str | None = Non
 
 def push(services: CloudServices, run: str, arguments: Sequence[str], hardware: Hardware) -> Table:
     """No spending limit holds it back: it costs cents, and may be what saves the run."""
-    lease = services.writer_lease(run, new_id())
-    with closing(open_bill(services, run, hardware)) as bill:
-        _take_over(services, lease)
-        with lease.kept():
-            return _write_run(services, run, arguments, [lease], bill, stoppable=False)
+    with closing(open_bill(services, run, hardware)) as bill, _as_writer(services, run) as lease:
+        return _write_run(services, run, arguments, [lease], bill, stoppable=False)
 
 
 def use_model(
@@ -99,7 +93,7 @@ def use_model(
         try:
             while child.is_running:
                 bill.update()
-                child.wait(services.writer_lease(run).beat_seconds)
+                child.wait(bill.beat_seconds)
         finally:
             child.kill()
     _commit(services.runs).join(_COMMIT_SECONDS)
@@ -124,10 +118,15 @@ def _is_wanted(services: CloudServices, request: ModalRequest, slot: str | None)
     return not services.is_asked_to_stop(str(request.run))
 
 
-def _take_over(services: CloudServices, lease: Lease) -> None:
+@contextmanager
+def _as_writer(services: CloudServices, run: str) -> Iterator[Lease]:
     """A lingering or dead holder is waited out. Waiting for a live one would only cost money."""
+    lease = services.writer_lease(run, new_id())
     if not services.retrying(lambda: lease.take(_TAKEOVER_WAIT_LEASES * lease.seconds)):
-        raise UsageError("Another container is working on this run. End it with the verb `stop`.")
+        stop = modal_command("stop", run)
+        raise UsageError(f"Another container is working on this run. End it with `{stop}`.")
+    with lease.kept():
+        yield lease
 
 
 def _launch_command(services: CloudServices, request: ModalRequest, extra: list[str]) -> list[str]:
@@ -154,7 +153,7 @@ def _write_run(
 ) -> Table:
     services.reload(services.data, services.runs)  # the last holder may have written until just now
     child = Child(arguments, services, env)
-    saves, done, asked = count_saves(services.folder(run)), threading.Event(), threading.Event()
+    saves, asked = count_saves(services.folder(run)), threading.Event()
 
     def ask_to_stop(reason: str) -> None:
         if stoppable and not asked.is_set():
@@ -162,7 +161,7 @@ def _write_run(
             asked.set()
             child.ask_to_stop()
 
-    def attend() -> None:
+    def on_heartbeat() -> None:
         nonlocal saves
         bill.update(child.egress_bytes)
         newest = services.folder(run).checkpoints()[:1] if child.egress_bytes else []
@@ -175,10 +174,9 @@ def _write_run(
         if services.store.get(stop_key(run)):
             ask_to_stop("The session was asked to stop.")
 
-    beat = (attend, leases[0].beat_seconds, done)
-    threading.Thread(target=_repeat, args=beat, daemon=True).start()
+    done = repeat_in_background(on_heartbeat, leases[0].beat_seconds)
     try:
-        fenced = _watch(child, leases)
+        lost_lease = _watch(child, leases)
     except BaseException:  # a preemption or a cancellation, which must be raised again
         child.ask_to_stop()
         child.wait(_SAVE_SECONDS)
@@ -189,7 +187,7 @@ def _write_run(
         bill.update(child.egress_bytes)
         for thread in [_commit(services.runs), _commit(services.data)]:
             thread.join(_COMMIT_SECONDS)
-    if fenced and child.exit_code:
+    if lost_lease and child.exit_code:
         return {"code": KILLED, "error": "Its lease could not be renewed."}
     if asked.is_set() and child.exit_code == 128 + signal.SIGTERM:
         return {"code": 0}
@@ -220,12 +218,19 @@ def _watch(child: Child, leases: list[Lease]) -> bool:
     return warned
 
 
-def _repeat(action: Callable[[], None], seconds: float, done: threading.Event) -> None:
-    while not done.wait(seconds):
-        try:
-            action()
-        except Exception as error:
-            log.warning("%s Training goes on.", error)
+def repeat_in_background(action: Callable[[], None], seconds: float) -> threading.Event:
+    """Until the returned event is set."""
+    done = threading.Event()
+
+    def repeat() -> None:
+        while not done.wait(seconds):
+            try:
+                action()
+            except Exception as error:
+                log.warning("%s The work goes on.", error)
+
+    threading.Thread(target=repeat, daemon=True).start()
+    return done
 
 
 def _commit(volume: Volume) -> threading.Thread:

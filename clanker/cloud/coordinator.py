@@ -23,7 +23,6 @@ from clanker.errors import ClankerError, UsageError
 from clanker.log import log
 from clanker.planning.modal_hardware import PREP_HARDWARE
 from clanker.runs.stop_rules import Streak, count_saves
-from clanker.storage.run import FAILURE_FILE
 from clanker.suggestions import modal_command
 from clanker.tables import Table, from_table, to_table
 
@@ -89,16 +88,16 @@ class Coordinator:
             except services.calls.cancellation:
                 timed_out = time.time() - services.started > DAY_SECONDS - BACKSTOP_SECONDS
                 if not timed_out:
-                    self._stay_ended()
+                    self._stop_after_cancellation()
                 raise
 
     def _prepare_and_train(self) -> Table:
         services, request = self._services, self._request
         services.note_call(self._run, "coordinator", services.calls.current(), request.id)
         if not services.read(f"begun/{request.id}"):
-            self._admit()
+            self._check_may_start()
             services.write(f"begun/{request.id}", self._run)
-        if (result := self._carry_out("prepare"))["code"]:
+        if (result := self._call_with_retries("prepare"))["code"]:
             return result
         services.reload(services.runs)
         if not request.trains or services.is_asked_to_stop(self._run):
@@ -108,9 +107,9 @@ class Coordinator:
             return _DONE
         if self._deadline() == math.inf:
             self._affordable_seconds()
-        return self._carry_out("train")
+        return self._call_with_retries("train")
 
-    def _admit(self) -> None:
+    def _check_may_start(self) -> None:
         services, request = self._services, self._request
         services.reload(services.runs)
         services.ledger(self._run).set_limit(request.max_dollars)
@@ -127,8 +126,8 @@ class Coordinator:
         account.require(rate, request.hours * 3600)
         return min(account.seconds_left(rate), request.hours * 3600)
 
-    def _carry_out(self, function: str) -> Table:
-        """A call that crashes or is lost is made again after a pause, within the session's box."""
+    def _call_with_retries(self, function: str) -> Table:
+        """A call that crashes or is lost is retried after a pause, within the session's box."""
         services, key = self._services, f"attempt/{self._request.id}/{function}"
         first = to_table(Attempt(Streak(count_saves(self._folder))))
         attempt = from_table(Attempt, services.write_once(key, first), key)
@@ -136,7 +135,7 @@ class Coordinator:
             try:
                 result = services.wait(call)
             except CallCancelledError:
-                self._stay_ended()
+                self._stop_after_cancellation()
                 break
             except CallLostError as error:
                 result = {"code": ClankerError.exit_code, "error": str(error)}
@@ -148,7 +147,7 @@ class Coordinator:
             if reason := self._reason_to_give_up(attempt):
                 raise self._failure(f"The {function} call failed, and {reason}. {problem}")
             services.write(key, to_table(attempt))
-            log.warning("The %s call failed, and is made again. %s", function, problem)
+            log.warning("The %s call failed, and is retried. %s", function, problem)
             self._back_off(attempt.streak.failures)
         return _DONE
 
@@ -225,13 +224,14 @@ class Coordinator:
             time.sleep(writer.beat_seconds)
 
     def _failure(self, message: str) -> SessionFailedError:
-        """A trainer that was killed has left no word for `status`."""
+        """A trainer that was killed could not record why, for `status`."""
+        error = SessionFailedError(message)
         if self._folder.record() is not None and not self._request.is_smoke:
-            (self._folder.path / FAILURE_FILE).write_text(message, encoding="utf-8")
+            self._folder.record_failure(error)
             self._services.retrying(self._services.runs.commit)
-        return SessionFailedError(message)
+        return error
 
-    def _stay_ended(self) -> None:
+    def _stop_after_cancellation(self) -> None:
         log.warning("A call of this session was cancelled. Nothing is started in its place.")
         self._services.ask_to_stop(self._run)
         if self._request.scheduled:

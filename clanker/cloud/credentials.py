@@ -12,7 +12,7 @@ from pathlib import Path
 
 from clanker.cloud.request import ModalRequest
 from clanker.errors import UsageError
-from clanker.storage.records import MirrorTarget, RunRecord
+from clanker.storage.records import RunRecord
 
 EXPIRY_VARIABLE = "_CLANKER_HF_TOKEN_EXPIRES_AT"
 _WANDB_VARIABLES = ("API_KEY", "BASE_URL", "ENTITY", "MODE", "PROJECT")
@@ -61,15 +61,11 @@ def describe_expiry() -> str:
     return f"The Hub token, which came from `hf auth login`, {verb} on {when}"
 
 
-def mirror_of(request: ModalRequest, stored: RunRecord | None) -> MirrorTarget | None:
-    return request.options.train.mirror.target(stored.mirror if stored else None)
-
-
 def check_session_credentials(
     request: ModalRequest, stored: RunRecord | None, box_ends_at: float
 ) -> None:
     check_tracker(request)
-    if mirror_of(request, stored) and token_expires_at() < box_ends_at + _PREP_SECONDS:
+    if request.mirror(stored) and token_expires_at() < box_ends_at + _PREP_SECONDS:
         raise UsageError(
             f"{describe_expiry()}, so this session could not upload to its end. Run `hf auth "
             f"login --force` for a new one, or give Modal one that lasts. {LASTING_TOKEN_ADVICE}"

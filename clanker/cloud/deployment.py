@@ -17,7 +17,6 @@ from clanker.cloud.credentials import (
     LASTING_TOKEN_ADVICE,
     check_tracker,
     describe_expiry,
-    mirror_of,
     token_expires_at,
 )
 from clanker.cloud.services import CloudServices
@@ -57,19 +56,21 @@ def check_chain(services: CloudServices, digest: str, table: Table) -> Table:
     chain = replace(chain, order=chain.order.named())
     run = str(chain.order.run)
     services.reload(services.runs)
-    mirror = mirror_of(chain.order, services.folder(run).record())
-    lapse = _lapse(services, chain, mirror)
+    mirror = chain.order.mirror(services.folder(run).record())
+    expiry = _expiry_warning(services, chain, mirror)
     if mirror is None:
-        warning = lapse and f"{lapse} From then on, the chain can read only public data."
+        warning = expiry and f"{expiry} From then on, the chain can read only public data."
         return {"code": 0, "run": run, "warning": warning}
-    if lapse or not os.environ.get("HF_TOKEN"):
-        problem = lapse or "The app was deployed without a Hub token."
+    if expiry or not os.environ.get("HF_TOKEN"):
+        problem = expiry or "The app was deployed without a Hub token."
         raise UsageError(f"{problem} The mirror needs one. {LASTING_TOKEN_ADVICE}")
     writing.check_access(mirror)
     return {"code": 0, "run": run}
 
 
-def _lapse(services: CloudServices, chain: chains.Chain, mirror: MirrorTarget | None) -> str | None:
+def _expiry_warning(
+    services: CloudServices, chain: chains.Chain, mirror: MirrorTarget | None
+) -> str | None:
     """Says so if the token may expire before the chain ends."""
     if token_expires_at() == math.inf:
         if os.environ.get("HF_TOKEN", "").startswith(_LOGIN_TOKEN_PREFIX):

@@ -3,18 +3,14 @@
 Modal checks a request's proxy token before it starts a container, so no stranger can start the GPU.
 """
 
-import hashlib
 import json
 import os
-import threading
-import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from clanker.cloud.compile_cache import use_compile_cache
-from clanker.cloud.container import open_bill
-from clanker.cloud.ledger import Bill
+from clanker.cloud.container import open_bill, repeat_in_background
 from clanker.cloud.services import CloudServices
 from clanker.errors import ClankerError, summary_of
 from clanker.inference.options import SamplingOptions
@@ -22,6 +18,7 @@ from clanker.log import log, redact
 from clanker.options import parse_arguments
 from clanker.planning.modal_hardware import Hardware
 from clanker.serving.options import CapacityOptions
+from clanker.storage.run import shortened
 
 AsgiApp = Callable[[Any, Any, Any], Awaitable[None]]
 
@@ -54,10 +51,7 @@ class Endpoint:
         return capacity.max_batch + capacity.max_queue
 
     def app_name(self, training_app: str) -> str:
-        name = f"{training_app}-serve-{self.run}"
-        if len(name) <= _LONGEST_APP_NAME:
-            return name
-        return f"{name[: _LONGEST_APP_NAME - 9]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+        return shortened(f"{training_app}-serve-{self.run}", _LONGEST_APP_NAME)
 
     def describe(self, url: str, training_app: str, dollars_per_hour: float) -> str:
         return (
@@ -74,8 +68,7 @@ def make_endpoint_app(services: CloudServices, endpoint: Endpoint) -> AsgiApp:
     """In the container. It never raises, since Modal would start new GPUs without end."""
     try:
         bill = open_bill(services, endpoint.run, endpoint.hardware)
-        beat_seconds = services.writer_lease(endpoint.run).beat_seconds
-        threading.Thread(target=_keep_billing, args=(bill, beat_seconds), daemon=True).start()
+        repeat_in_background(bill.update, bill.beat_seconds)
         return _load(services, endpoint)
     except Exception as error:
         cause = str(error) if isinstance(error, ClankerError) else summary_of(error)
@@ -94,12 +87,6 @@ def _load(services: CloudServices, endpoint: Endpoint) -> AsgiApp:
     model = LoadedModel(open_model(str(services.folder(endpoint.run).path)), None)
     service = Service(model, endpoint.options.sampling, endpoint.options.capacity)
     return make_app(service, api_key=None)
-
-
-def _keep_billing(bill: Bill, beat_seconds: float) -> None:
-    while True:
-        time.sleep(beat_seconds)
-        bill.update()
 
 
 def _failing_app(message: str) -> AsgiApp:

@@ -1,4 +1,4 @@
-"""What `modal run modal_app.py` does on the laptop: check, tell the cost, upload, and wait."""
+"""What `modal run modal_app.py` does on the laptop: check, print the cost, upload, and wait."""
 
 import math
 import shutil
@@ -16,12 +16,7 @@ from clanker.cloud.deployment import code_digest
 from clanker.cloud.endpoint import Endpoint
 from clanker.cloud.ledger import Account
 from clanker.cloud.options import ChainOptions, CloudOptions
-from clanker.cloud.request import (
-    BACKSTOP_SECONDS,
-    SMOKE_FLAG,
-    ModalRequest,
-    new_id,
-)
+from clanker.cloud.request import BACKSTOP_SECONDS, SMOKE_FLAG, ModalRequest, new_id
 from clanker.cloud.services import CloudServices
 from clanker.cloud.uploads import Uploads
 from clanker.cloud.volume_run import VolumeRun
@@ -86,7 +81,7 @@ class Laptop:
         request = replace(request, arguments=arguments, trains=kind != "prep")
         if request.run and self.services.unfinished_calls(request.run):
             raise refuse_second_session(request.run)
-        self._tell_cost(request)
+        self._print_cost(request)
         if not self.detached:
             log.warning(
                 "Without `modal run --detach`, the session ends when this command does, or when "
@@ -98,7 +93,7 @@ class Laptop:
                 self.services.note_call(request.run, "coordinator", call, request.id)
             return self._result(call)["code"]
         except CloudUnavailableError as error:
-            advice = f"The session may have started all the same: `{MODAL_PROGRAM} list` tells."
+            advice = f"The session may have started all the same: `{MODAL_PROGRAM} list` shows it."
             raise ClankerError(f"{error} {advice}") from None
         except KeyboardInterrupt:
             print(self._after_interrupt(request), flush=True)
@@ -128,7 +123,7 @@ class Laptop:
         if answer.get("warning"):
             log.warning("%s", answer["warning"])
         chain = replace(chain, order=replace(chain.order, run=answer["run"]))
-        self._tell_cost(chain.order)
+        self._print_cost(chain.order)
         chains.enrol(self.services, chain)
         with suppress(CloudUnavailableError):  # the schedule comes round by itself
             deployed.spawn("tick")
@@ -168,8 +163,7 @@ class Laptop:
         secret: str | None,
     ) -> str:
         """Run a `clanker` command on the run, in a container. Returns what it printed."""
-        if not self.run(run).exists():
-            raise self.run(run).missing_error()
+        self.run(run).record()  # refuses a run that is not there
         hardware = Hardware.with_gpu(gpu) if gpu else replace(PREP_HARDWARE, cores=2)
         self._upload(uploads)
         arguments = [*arguments, "--", str(uploads.root / "checkpoints" / run)]
@@ -183,24 +177,22 @@ class Laptop:
             self.services.calls.cancel(call)
             raise
 
-    def export(self, run: str, kind: str, out: Path) -> int:
+    def export(self, run: str, kind: str, out: Path) -> None:
         """Made on the volume, then brought here."""
         if out.exists() and (kind == "gguf" or not out.is_dir() or any(out.iterdir())):
             raise UsageError(f"{out} exists already. Give a new path.")
         folder, uploads = f"{EXPORTS}/{new_id()}", self.uploads()
         there = uploads.root / "checkpoints" / folder / ("model.gguf" if kind == "gguf" else "")
         self.use_model(run, ["export", f"--format={kind}", f"--out={there}"], uploads, None, None)
-        for name in sorted(
-            self.services.runs.names(folder), key=lambda name: name == "config.json"
-        ):
+        volume = self.services.runs
+        for name in sorted(volume.names(folder), key=lambda name: name == "config.json"):
             path = out if kind == "gguf" else out / name
             path.parent.mkdir(parents=True, exist_ok=True)
             with (partial := path.with_name(f"{path.name}.partial")).open("wb") as file:
-                file.writelines(self.services.runs.chunks(f"{folder}/{name}"))
+                file.writelines(volume.chunks(f"{folder}/{name}"))
             shutil.move(partial, path)
-        self.services.runs.remove(folder)
+        volume.remove(folder)
         print(printable(f"The export is downloaded to {out}."))
-        return 0
 
     def serve(self, endpoint: Endpoint) -> None:
         if not self.run(endpoint.run).checkpoints():
@@ -222,7 +214,7 @@ class Laptop:
                     return chain
         run = options.run or chosen_size(options.train.recipe)
         if (chain := chains.read_chain(self.services, run)) is None:
-            raise UsageError(f"The run {run} has no chain. `chain --list` shows those there are.")
+            raise UsageError(f"The run {run} has no chain. `chain --list` shows the chains.")
         return chain
 
     def _after_interrupt(self, request: ModalRequest) -> str:
@@ -263,7 +255,7 @@ class Laptop:
             log.info("Uploading %s (%s) to the volume.", counted(len(uploads.files), "file"), size)
             self.services.data.upload(uploads.files)
 
-    def _tell_cost(self, request: ModalRequest) -> None:
+    def _print_cost(self, request: ModalRequest) -> None:
         rate, account = self.services.dollars_per_hour(request.hardware), Account()
         with suppress(Exception):  # the coordinator enforces it
             account = self.run(request.run).account() if request.run else account
@@ -278,10 +270,10 @@ class Laptop:
                 f"list prices, and at most ${most:,.2f} if its last save overruns. {prep}"
             )
         print(prep, describe_account(account), flush=True)
-        dearest = request.hardware if request.trains else PREP_HARDWARE
-        if not dearest.is_priced_by(self.services.rates):
+        hardware = request.hardware if request.trains else PREP_HARDWARE
+        if not hardware.is_priced_by(self.services.rates):
             log.warning(
-                "Modal has not told all of its prices, so these sums and --max-dollars rest on a "
+                "Modal did not report all of its prices, so this estimate and --max-dollars use a "
                 "table from 2026. Compare it with https://modal.com/pricing."
             )
 
@@ -289,12 +281,11 @@ class Laptop:
         """Of a call that succeeded. Anything else is raised."""
         try:
             result = self.services.wait(call)
-        except (CallCancelledError, CallLostError) as error:
-            check_billing(
-                self.services.app_name, None
-            )  # at its spend limit, Modal ends calls with no word of why
+        except CallLostError as error:
+            # At the workspace's spend limit, Modal ends calls without saying why.
+            check_billing(self.services.app_name, None)
             if isinstance(error, CallCancelledError):
-                raise ClankerError("The call was cancelled, and is not made again.") from None
+                raise ClankerError("The call was cancelled, and is not retried.") from None
             raise ClankerError(str(error)) from None
         if result["code"]:
             error_kind = UsageError if result["code"] == UsageError.exit_code else ClankerError

@@ -82,8 +82,8 @@ class Bill:
         self.earlier = ledger.account()  # the run's, without this bill
         self._ledger, self._rate, self._started = ledger, dollars_per_hour, started
         self._name, self._lock = f"{new_id()}.json", threading.Lock()
-        self._ahead_seconds, self._dollars = beat_seconds, 0.0
-        self._egress_bytes = 0
+        self.beat_seconds = self._ahead_seconds = beat_seconds
+        self._dollars, self._egress_bytes = 0.0, 0
         self.update()
 
     def update(self, egress_bytes: int = 0) -> None:

@@ -8,6 +8,7 @@ from clanker.launch.checks import run_name
 from clanker.launch.options import LaunchOptions
 from clanker.options import parse_arguments
 from clanker.planning.modal_hardware import Hardware
+from clanker.storage.records import MirrorTarget, RunRecord
 
 BACKSTOP_SECONDS = 900  # past the deadline, for a last save and upload that overrun
 DAY_SECONDS = 86_400
@@ -44,6 +45,9 @@ class ModalRequest:
     def options(self) -> LaunchOptions:
         arguments = [argument for argument in self.arguments if argument != SMOKE_FLAG]
         return parse_arguments(LaunchOptions, arguments)
+
+    def mirror(self, stored: RunRecord | None) -> MirrorTarget | None:
+        return self.options.train.mirror.target(stored.mirror if stored else None)
 
     def named(self) -> "ModalRequest":
         """With its run's name, which may take a look at the mirror."""

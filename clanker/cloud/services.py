@@ -54,11 +54,11 @@ class CloudServices:
     outage_leases: float = 2.0  # how long an outage is waited out, which a GPU pays for
     app_name: str = "clanker-diffusion"
     started: float = field(default_factory=time.time)  # this container
-    ask_rates: Callable[[], dict[str, float]] = dict  # empty if the cloud does not tell them
+    ask_rates: Callable[[], dict[str, float]] = dict  # empty if the cloud does not report them
 
     @cached_property
     def rates(self) -> dict[str, float]:
-        """Today's prices, or else the last that were told, as to the laptop of this session."""
+        """Today's prices, or else the last that were reported, such as to this session's laptop."""
         if rates := self.ask_rates():
             self.write("rates", rates)
         return rates or self.read("rates") or {}

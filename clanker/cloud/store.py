@@ -96,7 +96,7 @@ class Lease:
                 except Exception:  # whatever the store raises, `share_lapsed` then grows
                     pause = self.beat_seconds / 10
             with suppress(Exception):
-                self._write(-float("inf"))
+                self.release()
 
         thread = threading.Thread(target=beat, name=f"lease {self.name}", daemon=True)
         thread.start()

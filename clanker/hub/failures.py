@@ -7,7 +7,7 @@ from clanker.log import format_duration
 
 
 class HubUnavailableError(ClankerError):
-    """The Hub did not answer, or answered with an error that may pass."""
+    """The Hub did not answer, or answered with a transient error."""
 
 
 class RateLimitedError(HubUnavailableError):
@@ -46,7 +46,7 @@ def status_of(error: BaseException | None) -> int | None:
     return None
 
 
-def may_pass(error: Exception) -> bool:
+def is_transient(error: Exception) -> bool:
     """Whether trying again could help."""
     from huggingface_hub.errors import LocalEntryNotFoundError
     from huggingface_hub.utils import httpx

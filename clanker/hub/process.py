@@ -59,7 +59,7 @@ class HubProcess:
         reply = self._reply(2 * timeout_seconds() + block_seconds)
         if "error" not in reply:
             return reply["result"]
-        if reply["may_pass"]:
+        if reply["is_transient"]:
             raise HubUnavailableError(reply["error"])
         if reply["status"] == 401:
             self.close()  # this child has set the token aside, and the next tries it again

@@ -1,4 +1,4 @@
-"""Trying again after an error of the Hub that may pass."""
+"""Trying again after a transient error of the Hub."""
 
 import time
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from clanker.errors import ClankerError
 from clanker.hub.client import timeout_seconds
-from clanker.hub.failures import HubUnavailableError, RateLimitedError, describe, may_pass
+from clanker.hub.failures import HubUnavailableError, RateLimitedError, describe, is_transient
 from clanker.log import log
 
 T = TypeVar("T")
@@ -15,7 +15,7 @@ _ATTEMPTS = 5
 
 
 def retrying(action: Callable[[], T], what: str, until: Callable[[], float] | None = None) -> T:
-    """Try `action` until an error that cannot pass. `until` gives the last moment for a retry."""
+    """Try `action` again after each transient error. `until` gives the last moment for a retry."""
     for attempt in range(1, _ATTEMPTS + 1):
         try:
             return action()
@@ -27,7 +27,7 @@ def retrying(action: Callable[[], T], what: str, until: Callable[[], float] | No
         except ClankerError:
             raise
         except Exception as error:
-            if not may_pass(error):
+            if not is_transient(error):
                 raise
             reason = describe(error)
         pause = timeout_seconds() / 60 * 2 ** (attempt - 1)

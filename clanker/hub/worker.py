@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from clanker.hub.client import request_policy
-from clanker.hub.failures import causes, describe, is_full_quota, may_pass, status_of
+from clanker.hub.failures import causes, describe, is_full_quota, is_transient, status_of
 from clanker.processes import stop_with_parent
 
 _PROGRESS_SECONDS = 0.1  # between notices
@@ -38,7 +38,7 @@ def serve(targets: Mapping[str, object]) -> None:
         try:
             send(result=getattr(targets[target], method)(*arguments))
         except Exception as error:
-            send(**_account_of(error))
+            send(**_error_reply(error))
 
 
 def _report_progress(report: Callable[[], None]) -> None:
@@ -57,7 +57,7 @@ def _report_progress(report: Callable[[], None]) -> None:
     tqdm.update = update_and_report
 
 
-def _account_of(error: Exception) -> dict[str, Any]:
+def _error_reply(error: Exception) -> dict[str, Any]:
     status = status_of(error)
     detail = " ".join(f"{type(cause).__name__}: {cause}" for cause in causes(error))
     local = isinstance(error, OSError) and error.filename is not None
@@ -66,5 +66,5 @@ def _account_of(error: Exception) -> dict[str, Any]:
         "error": str(error) if local else describe(error),
         "detail": detail,
         "status": status,
-        "may_pass": may_pass(error) if status else unexplained,
+        "is_transient": is_transient(error) if status else unexplained,
     }

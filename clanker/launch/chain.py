@@ -3,7 +3,9 @@
 No crash of a session can end the chain.
 """
 
+import os
 import signal
+import subprocess
 import time
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -11,13 +13,14 @@ from dataclasses import replace
 from clanker.data.folder import META_FILE
 from clanker.errors import ClankerError, UsageError
 from clanker.launch.launcher import launch_in_child, run_folder
-from clanker.launch.on_exit import run_on_exit
 from clanker.launch.options import LaunchOptions, MachineOptions
 from clanker.log import log, log_to_file
 from clanker.processes import STOP_EXIT_CODES, exit_at_once, on_stop_signals
+from clanker.runs.reader import read_status
 from clanker.runs.spending import affordable_deadline
 from clanker.runs.stop_rules import DIVERGED, Streak, count_saves, reason_to_stop
-from clanker.storage.run import LOG_FILE
+from clanker.storage.run import LOG_FILE, RunFolder
+from clanker.streams import output_is_lost
 from clanker.training.ending import upload_for_dead_session
 from clanker.training.timebox import TimeBox
 
@@ -41,7 +44,7 @@ class Chain:
             command, reason = self._machine.on_exit, self._reason_to_stay_on(code)
             if command and reason:
                 log.warning("--on-exit is not run: %s. This machine is still billing.", reason)
-            elif command and run_on_exit(command, self._folder, code):
+            elif command and _run_on_exit(command, self._folder, code):
                 return code or ClankerError.exit_code
             return code
 
@@ -72,11 +75,10 @@ class Chain:
             self._time_box = TimeBox(self._options.train.session.ends_at(time.time()))
 
     def _run_session(self) -> int:
-        machine, deadline = (
-            replace(self._machine, chain=None, on_exit=None),
-            self._time_box.deadline,
+        machine = replace(self._machine, chain=None, on_exit=None)
+        return launch_in_child(
+            self._options, machine, self._time_box.deadline, self._signals.append
         )
-        return launch_in_child(self._options, machine, deadline, self._signals.append)
 
     def _is_over(self, code: int) -> bool:
         """Whether another session would have nothing to do."""
@@ -116,3 +118,34 @@ class Chain:
                 if path.is_file() and not path.with_name(META_FILE).exists():
                     total += path.stat().st_size
         return total
+
+
+def _run_on_exit(command: str, folder: RunFolder, exit_code: int) -> int:
+    """Returns the command's exit code. The outcome goes in variables, never into its text."""
+    outcome, step = "paused" if exit_code in (0, *STOP_EXIT_CODES) else "failed", 0
+    with suppress(UsageError):  # there may be no run yet
+        status = read_status(folder)
+        step = status.step
+        if status.state == "finished" and outcome != "failed":
+            outcome = "finished"
+    variables = {
+        "CLANKER_OUTCOME": outcome,
+        "CLANKER_EXIT_CODE": str(exit_code),
+        "CLANKER_RUN_DIR": str(folder.path.absolute()),
+        "CLANKER_SAVED_STEP": str(step),
+        "CLANKER_ON_EXIT": "",
+    }
+    log.info("Running --on-exit (%s): %s", outcome, command)
+    output = subprocess.DEVNULL if output_is_lost() else None  # or its first line would end it
+    code = subprocess.call(
+        command,
+        shell=True,
+        env=os.environ | variables,
+        stdin=subprocess.DEVNULL,
+        stdout=output,
+        stderr=output,
+        start_new_session=True,
+    )
+    if code:
+        log.error("--on-exit ended with exit code %d. This machine may still be billing.", code)
+    return code

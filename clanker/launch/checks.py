@@ -7,7 +7,7 @@ from clanker.hub.failures import HubRefusedError
 from clanker.launch.data import new_options, overlay
 from clanker.launch.options import LaunchOptions
 from clanker.mirror.connection import Connection
-from clanker.mirror.layout import Survey
+from clanker.mirror.layout import Snapshot
 from clanker.prep import specs
 from clanker.recipe.resolve import check_agrees, chosen_size, file_data, new_recipe
 from clanker.recipe.schema import Recipe
@@ -46,7 +46,7 @@ def run_name(options: LaunchOptions) -> str:
     if options.run is None and repo:
         # It may not exist yet. Opening the run tells that from a token that is refused.
         with closing(Connection(repo)) as connection, suppress(HubRefusedError):
-            survey = connection.retrying(lambda: Survey.take(connection), f"Reading {repo}")
-            if survey.checkpoints:
-                return check_run_name(survey.checkpoints[0].run.name)
+            snapshot = connection.retrying(lambda: Snapshot.take(connection), f"Reading {repo}")
+            if snapshot.checkpoints:
+                return check_run_name(snapshot.checkpoints[0].run.name)
     return options.run or chosen_size(options.train.recipe)

@@ -76,7 +76,7 @@ class DataRoot:
             rebuild = Rebuild(
                 self.path, plan.history, stored.data, self.asked, self.workers, deadline
             )
-            return rebuild.whole_data(self._find(stored))
+            return rebuild.verified_data(self._find(stored))
         from clanker.prep.prepare import PrepJob, prepare
         from clanker.prep.summary import describe, warn_if_short
 

@@ -31,7 +31,7 @@ class Rebuild:
     workers: int | None
     deadline: float
 
-    def whole_data(self, found: DataFolder | None) -> DataFolder:
+    def verified_data(self, found: DataFolder | None) -> DataFolder:
         """`found` is a folder on this machine that has the run's fingerprint."""
         if any(self._pin(now) != self.meta.pins[then] for now, then in self._moves()):
             return self._prepare()  # only that shows whether the text is the same
@@ -40,7 +40,7 @@ class Rebuild:
         try:
             found.verify()
         except DamagedError as error:
-            log.warning("%s It is made again.", str(error).partition(" Restore")[0])
+            log.warning("%s It is being rebuilt.", str(error).partition(" Restore")[0])
             self._repair(found, self._restore(beside=found))
         return found
 
@@ -73,8 +73,8 @@ class Rebuild:
             path = self.root / (self.meta.key + _REPAIR)
         elif (path / META_FILE).exists():  # the same options, at another revision of their source
             path = self.root / f"{self.meta.key}-{self.meta.fingerprint[:8]}"
-        if (survey := self.history.survey) is not None and fetching.has_data(survey.state):
-            return fetching.fetch_data(survey.state, self.meta, path)
+        if (snapshot := self.history.snapshot) is not None and fetching.has_data(snapshot.state):
+            return fetching.fetch_data(snapshot.state, self.meta, path)
         return self._prepare(path)
 
     def _prepare(self, path: Path | None = None) -> DataFolder:

@@ -51,9 +51,8 @@ def run_smoke(options: LaunchOptions, machine: MachineOptions) -> int:
             scratch.establish(
                 replace(stored, mirror=None), (folder.path / RECIPE_FILE).read_bytes()
             )
-        for stop, val_every in ((_STEPS // 2, 0), (None, _STEPS))[
-            : 1 if machine.prepare_only else 2
-        ]:
+        halves = [(_STEPS // 2, 0), (None, _STEPS)]  # the second loads what the first saved
+        for stop, val_every in halves[:1] if machine.prepare_only else halves:
             session = replace(train.session, stop_at_step=stop, val_every=val_every)
             each = replace(options, run=folder.path.name, train=replace(train, session=session))
             arguments = ["launch", *to_arguments(each), *to_arguments(machine)]

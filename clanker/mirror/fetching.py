@@ -14,10 +14,10 @@ from clanker.mirror.layout import (
     DATA_PREFIX,
     PACKED_METRICS,
     Listing,
-    Survey,
+    Snapshot,
     kept_prefix,
+    snapshot_for_reading,
     state_path,
-    survey_for_reading,
 )
 from clanker.storage.checkpoint import RECIPE_FILE, Checkpoint
 from clanker.storage.receiving import receive_checkpoint, receive_files
@@ -28,7 +28,7 @@ from clanker.storage.run import METRICS_FILE, RunFolder
 def read_packed_metrics(listing: Listing, record: CheckpointRecord) -> bytes:
     path = state_path(record.id, PACKED_METRICS)
     try:
-        return gzip.decompress(listing.connection.retrying(lambda: listing.read(path), "Reading"))
+        return gzip.decompress(listing.read_with_retries(path))
     except (DamagedError, gzip.BadGzipFile, EOFError, zlib.error):
         log.warning("%s is missing or damaged, so the charts lack the steps before it.", path)
         return b""
@@ -42,37 +42,37 @@ def fetch_metrics(listing: Listing, record: CheckpointRecord, folder: RunFolder)
 def read_mirror(repo: str) -> tuple[CheckpointRecord, dict[str, bytes]]:
     """Its newest checkpoint's manifest, and by file name the recipe and the metrics up to it."""
     with closing(Connection(repo)) as connection:
-        survey = survey_for_reading(connection)
-        newest, state = survey.checkpoints[0], survey.state
-        metrics, path = read_packed_metrics(state, newest), state_path(newest.id, RECIPE_FILE)
-        recipe = connection.retrying(lambda: state.read(path), "Reading")
+        snapshot = snapshot_for_reading(connection)
+        newest, state = snapshot.checkpoints[0], snapshot.state
+        metrics = read_packed_metrics(state, newest)
+        recipe = state.read_with_retries(state_path(newest.id, RECIPE_FILE))
     return newest, {METRICS_FILE: metrics, RECIPE_FILE: recipe}
 
 
-def fetch_best(survey: Survey, folder: RunFolder) -> None:
+def fetch_best(snapshot: Snapshot, folder: RunFolder) -> None:
     """Download the mirror's best weights, if they beat the disk's."""
-    best = survey.best
+    best = snapshot.best
     if best is not None and (best.val_nelbo or 0) < folder.best_score():
         path = folder.folder_for(best.counters.step, "best")
-        folder.keep_only_best(_fetch_kept(survey, best, folder, path))
+        folder.keep_only_best(_fetch_kept(snapshot, best, folder, path))
 
 
-def fetch_finished(survey: Survey, folder: RunFolder) -> None:
+def fetch_finished(snapshot: Snapshot, folder: RunFolder) -> None:
     held = {checkpoint.record.id for checkpoint in folder.checkpoints("finished")}
-    for record in survey.kept:
+    for record in snapshot.kept:
         if record.val_nelbo is None and record.id not in held:
-            _fetch_kept(survey, record, folder, folder.finished_folder(record))
+            _fetch_kept(snapshot, record, folder, folder.finished_folder(record))
 
 
 def _fetch_kept(
-    survey: Survey, record: CheckpointRecord, folder: RunFolder, path: Path
+    snapshot: Snapshot, record: CheckpointRecord, folder: RunFolder, path: Path
 ) -> Checkpoint:
     for checkpoint in folder.checkpoints():
         if checkpoint.record.id == record.id:
             with suppress(DamagedError):
                 checkpoint.verify(weights_only=True)
                 return checkpoint.copy_weights(path, record.val_nelbo)
-    return receive_checkpoint(record, path, survey.state.downloader(kept_prefix(record)))
+    return receive_checkpoint(record, path, snapshot.state.downloader(kept_prefix(record)))
 
 
 def has_data(listing: Listing) -> bool:

@@ -16,7 +16,7 @@ from clanker.hub.failures import HubUnavailableError
 from clanker.log import log
 from clanker.mirror import fetching, writing
 from clanker.mirror.connection import Connection
-from clanker.mirror.layout import Survey, fork_error, other_run_error, state_path
+from clanker.mirror.layout import Listing, Snapshot, fork_error, other_run_error, state_path
 from clanker.mirror.options import MirrorOptions
 from clanker.recipe.files import parse_recipe
 from clanker.recipe.schema import Recipe
@@ -36,7 +36,7 @@ def open_history(
         return
     move_scratch_if_full()
     with closing(Connection(history.target.repo, show_bars=True)) as connection:
-        history.consult(connection, name)
+        history.compare_with_mirror(connection, name)
         yield history
 
 
@@ -45,11 +45,11 @@ class History:
         options.check()
         self.folder, self._options = folder, options
         self.record = folder.record()
-        self.survey: Survey | None = None
+        self.snapshot: Snapshot | None = None
         self.superseded: frozenset[str] = frozenset()
         self._local = folder.checkpoints()
         self._remote: list[CheckpointRecord] = []
-        self._complaints = folder.damaged_manifests()
+        self._problems = folder.damaged_manifests()
         self.target = self._choose_target()
         for checkpoint in self._local:
             if self.record is not None and checkpoint.record.run.id != self.record.id:
@@ -70,16 +70,16 @@ class History:
             return replace(self.target, data=True)
         return self.target
 
-    def consult(self, connection: Connection, name: str | None) -> None:
+    def compare_with_mirror(self, connection: Connection, name: str | None) -> None:
         assert self.target is not None
         repo, store = self.target.repo, self.target.store
 
-        def look() -> Survey:
+        def look() -> Snapshot:
             writing.probe(connection, store)
-            return Survey.take(connection)
+            return Snapshot.take(connection)
 
         try:
-            self.survey = survey = connection.retrying(look, f"Reaching the mirror {repo}")
+            self.snapshot = snapshot = connection.retrying(look, f"Reaching the mirror {repo}")
         except HubUnavailableError as error:
             if not self._local:
                 raise ClankerError(
@@ -87,23 +87,25 @@ class History:
                 ) from None
             log.warning("%s Going on from this disk.", error)
             return
-        self._complaints += survey.complaints
-        if not survey.checkpoints:
+        self._problems += snapshot.problems
+        if not snapshot.checkpoints:
             return
-        theirs = survey.checkpoints[0]
-        if self._local and self._local[0].record.run.id != theirs.run.id:
-            raise other_run_error(repo, theirs)
-        if not self._local and name not in (None, theirs.run.name):
-            raise other_run_error(repo, theirs)
-        self._remote = survey.checkpoints
+        theirs = snapshot.checkpoints[0]
+        self._remote = snapshot.checkpoints
         if self._local:
+            if self._local[0].record.run.id != theirs.run.id:
+                raise other_run_error(repo, theirs)
             self._settle_fork(self._local[0], theirs)
+        elif name not in (None, theirs.run.name):
+            raise other_run_error(repo, theirs)
         if self._remote and (not self._local or self.head != self._local[0].record.lineage):
             data_dir = self.record.data_dir if self.record else theirs.run.data_dir
             self.record = replace(theirs.run, data_dir=data_dir)
         if not (self._options.hf_store or self._remembers()):
-            store = survey.claim.store
-        self.target = MirrorTarget(repo, store, self.target.data or fetching.has_data(survey.state))
+            store = snapshot.index.store
+        self.target = MirrorTarget(
+            repo, store, self.target.data or fetching.has_data(snapshot.state)
+        )
 
     def recipe(self) -> Recipe:
         """A checkpoint's copy is verified, so it comes before the run folder's."""
@@ -124,31 +126,31 @@ class History:
 
     def newest_good(self) -> Checkpoint | None:
         """The newest checkpoint that verifies, downloaded if need be. None for a new run."""
-        complaints = list(self._complaints)
-        for complaint in complaints:
-            log.warning("%s That checkpoint is passed over.", complaint)
-        checkpoint = self._first_whole(self._records(), complaints, with_metrics=True)
-        if checkpoint is None and complaints:
+        problems = list(self._problems)
+        for problem in problems:
+            log.warning("%s That checkpoint is skipped.", problem)
+        checkpoint = self._first_intact(self._records(), problems, with_metrics=True)
+        if checkpoint is None and problems:
             raise DamagedError(
-                f"No checkpoint of {self.folder.path} is whole, and the run is not started over. "
-                f"{complaints[0]} Restore that file, or start another run."
+                f"No checkpoint of {self.folder.path} is intact, and the run is not started over. "
+                f"{problems[0]} Restore that file, or start another run."
             )
         return checkpoint
 
     def go_back(self, suits: Callable[[CheckpointRecord], bool]) -> Checkpoint | None:
         """The newest earlier checkpoint that `suits` and verifies, downloaded if need be."""
-        return self._first_whole(list(filter(suits, self._records())), [], with_metrics=False)
+        return self._first_intact(list(filter(suits, self._records())), [], with_metrics=False)
 
     def fetch_best(self) -> None:
         """So that the best weights on this disk are the best of the whole run."""
-        if self.survey is not None and self._remote:
+        if self.snapshot is not None and self._remote:
             try:
-                fetching.fetch_best(self.survey, self.folder)
+                fetching.fetch_best(self.snapshot, self.folder)
             except ClankerError as error:
                 log.warning("The best weights stay in the mirror only. %s", error)
 
-    def _first_whole(
-        self, records: list[CheckpointRecord], complaints: list[str], with_metrics: bool
+    def _first_intact(
+        self, records: list[CheckpointRecord], problems: list[str], with_metrics: bool
     ) -> Checkpoint | None:
         for record in records:
             for get in (self._from_disk, partial(self._from_mirror, with_metrics=with_metrics)):
@@ -156,8 +158,8 @@ class History:
                     if (checkpoint := get(record)) is not None:
                         return checkpoint
                 except DamagedError as error:
-                    log.warning("%s That checkpoint is passed over.", error)
-                    complaints.append(str(error))
+                    log.warning("%s That checkpoint is skipped.", error)
+                    problems.append(str(error))
         return None
 
     def _records(self) -> list[CheckpointRecord]:
@@ -166,27 +168,31 @@ class History:
         return [record for record in records if not records[0].has_rolled_back(record)]
 
     def _copies(self, record: CheckpointRecord, name: str) -> Iterator[bytes]:
-        for checkpoint in self._local:
-            if checkpoint.record.id == record.id:
-                with suppress(OSError):
-                    yield (checkpoint.path / name).read_bytes()
-        if self.survey is not None and record.id in (other.id for other in self._remote):
-            state, path = self.survey.state, state_path(record.id, name)
+        if checkpoint := self._on_disk(record):
+            with suppress(OSError):
+                yield (checkpoint.path / name).read_bytes()
+        if state := self._in_mirror(record):
             with suppress(DamagedError):
-                yield state.connection.retrying(lambda: state.read(path), f"Reading {path}")
+                yield state.read_with_retries(state_path(record.id, name))
+
+    def _on_disk(self, record: CheckpointRecord) -> Checkpoint | None:
+        return next((c for c in self._local if c.record.id == record.id), None)
+
+    def _in_mirror(self, record: CheckpointRecord) -> Listing | None:
+        is_there = record.id in (other.id for other in self._remote)
+        return self.snapshot.state if self.snapshot and is_there else None
 
     def _from_disk(self, record: CheckpointRecord) -> Checkpoint | None:
-        checkpoint = next((c for c in self._local if c.record.id == record.id), None)
-        if checkpoint is not None:
+        if checkpoint := self._on_disk(record):
             checkpoint.verify()
         return checkpoint
 
     def _from_mirror(self, record: CheckpointRecord, with_metrics: bool) -> Checkpoint | None:
-        if self.survey is None or record.id not in (other.id for other in self._remote):
+        if (state := self._in_mirror(record)) is None:
             return None
         if with_metrics:
-            fetching.fetch_metrics(self.survey.state, record, self.folder)
-        download = self.survey.state.downloader(state_path(record.id, ""))
+            fetching.fetch_metrics(state, record, self.folder)
+        download = state.downloader(state_path(record.id, ""))
         return receive_checkpoint(record, self.folder.folder_for(record.counters.step), download)
 
     def _remembers(self) -> bool:
@@ -203,7 +209,7 @@ class History:
 
     def _settle_fork(self, ours: Checkpoint, theirs: CheckpointRecord) -> None:
         lineage = ours.record.lineage
-        if lineage.descends_from(theirs.lineage) or theirs.lineage.descends_from(lineage):
+        if not lineage.has_forked_from(theirs.lineage):
             return
         if self._options.prefer == "disk":
             apart = [record for record in self._remote if not lineage.descends_from(record.lineage)]

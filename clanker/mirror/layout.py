@@ -22,7 +22,7 @@ from clanker.storage.records import RUN_FORMAT, CheckpointRecord, newest_first
 
 MIRROR_FORMAT = 1
 OURS = "clanker/"
-CLAIM_FILE = f"{OURS}mirror.json"
+INDEX_FILE = f"{OURS}mirror.json"
 DATA_PREFIX = f"{OURS}data/"
 PACKED_METRICS = "metrics.jsonl.gz"  # compressed files are stored as large ones, which can be freed
 STATE_FILE = re.compile(
@@ -47,7 +47,7 @@ def state_path(checkpoint_id: str, name: str) -> str:
 
 
 @dataclass(frozen=True)
-class Claim:
+class MirrorIndex:
     store: Literal["repo", "bucket"] = "repo"
     published: dict[str, str] = field(default_factory=dict)  # our root files, and their hashes
     retired: tuple[str, ...] = ()  # hashes of earlier ones, whose space may be freed
@@ -78,6 +78,9 @@ class Listing:
             self.download(path, Path(scratch, "file"))
             return Path(scratch, "file").read_bytes()
 
+    def read_with_retries(self, path: str) -> bytes:
+        return self.connection.retrying(lambda: self.read(path), f"Reading {path}")
+
     def download(self, path: str, to: Path) -> None:
         """If this revision no longer gives the file, it comes from the newest."""
         if path not in self.sizes:
@@ -103,12 +106,12 @@ class Listing:
 
 
 @dataclass(frozen=True)
-class Survey:
+class Snapshot:
     repo: Listing
     state: Listing  # the same, unless the state is in a bucket
-    claim: Claim
+    index: MirrorIndex
     checkpoints: list[CheckpointRecord]  # newest first
-    complaints: list[str]  # about manifests that cannot be read
+    problems: list[str]  # about manifests that cannot be read
     kept: list[CheckpointRecord]  # weights without the optimizer's state
 
     @property
@@ -117,25 +120,23 @@ class Survey:
         return min(scored, key=lambda record: record.val_nelbo or 0.0, default=None)
 
     @classmethod
-    def take(cls, connection: Connection, store: str | None = None) -> "Survey":
+    def take(cls, connection: Connection, store: str | None = None) -> "Snapshot":
         """Without `store`, the state is looked for where the mirror says that it is."""
         repo = Listing.of(connection, "repo")
-        claim = Claim()
-        if CLAIM_FILE in repo.sizes:
-            where = f"{CLAIM_FILE} in {connection.repo}"
-            claim = decode_manifest(repo.read(CLAIM_FILE), Claim, MIRROR_FORMAT, where)
-        state = repo if (store or claim.store) == "repo" else Listing.of(connection, "bucket")
-        complaints: list[str] = []
-        checkpoints = _read_manifests(state, STATE_FILE, complaints)
-        return cls(
-            repo, state, claim, checkpoints, complaints, _read_manifests(state, KEPT_FILE, [])
-        )
+        index = MirrorIndex()
+        if INDEX_FILE in repo.sizes:
+            where = f"{INDEX_FILE} in {connection.repo}"
+            index = decode_manifest(repo.read(INDEX_FILE), MirrorIndex, MIRROR_FORMAT, where)
+        state = repo if (store or index.store) == "repo" else Listing.of(connection, "bucket")
+        problems: list[str] = []
+        checkpoints = _read_manifests(state, STATE_FILE, problems)
+        return cls(repo, state, index, checkpoints, problems, _read_manifests(state, KEPT_FILE, []))
 
 
 def _read_manifests(
-    listing: Listing, pattern: re.Pattern[str], complaints: list[str]
+    listing: Listing, pattern: re.Pattern[str], problems: list[str]
 ) -> list[CheckpointRecord]:
-    """Newest first. One that cannot be read is added to `complaints`."""
+    """Newest first. One that cannot be read is added to `problems`."""
     records = []
     for path in listing.sizes:
         if pattern.fullmatch(path) and path.endswith(MANIFEST_FILE):
@@ -146,15 +147,15 @@ def _read_manifests(
             try:
                 records.append(decode_manifest(content, CheckpointRecord, RUN_FORMAT, path))
             except DamagedError as error:
-                complaints.append(f"In the mirror, {error}")
+                problems.append(f"In the mirror, {error}")
     return newest_first(records)
 
 
-def survey_for_reading(connection: Connection) -> Survey:
-    survey = connection.retrying(lambda: Survey.take(connection), f"Reading {connection.repo}")
-    if not survey.checkpoints:
-        raise UsageError(" ".join([*survey.complaints, f"{connection.repo} holds no checkpoint."]))
-    return survey
+def snapshot_for_reading(connection: Connection) -> Snapshot:
+    snapshot = connection.retrying(lambda: Snapshot.take(connection), f"Reading {connection.repo}")
+    if not snapshot.checkpoints:
+        raise UsageError(" ".join([*snapshot.problems, f"{connection.repo} holds no checkpoint."]))
+    return snapshot
 
 
 class ConflictError(UsageError):

@@ -16,17 +16,17 @@ from clanker.log import log
 from clanker.manifest import encode_manifest
 from clanker.mirror.connection import Connection
 from clanker.mirror.layout import (
-    CLAIM_FILE,
     DATA_PREFIX,
+    INDEX_FILE,
     KEPT_FILE,
     KEPT_MANIFEST,
     MIRROR_FORMAT,
     OURS,
     PACKED_METRICS,
     STATE_FILE,
-    Claim,
     Listing,
-    Survey,
+    MirrorIndex,
+    Snapshot,
     fork_error,
     kept_prefix,
     other_run_error,
@@ -93,8 +93,8 @@ def upload(
     superseded: Collection[str] = (),
 ) -> tuple[set[str], bool]:
     """Returns the ids of the checkpoints that the mirror then holds, and whether it lacked this."""
-    survey, record = Survey.take(connection, target.store), checkpoint.record
-    others = [other for other in survey.checkpoints if other.id not in {*superseded, record.id}]
+    snapshot, record = Snapshot.take(connection, target.store), checkpoint.record
+    others = [other for other in snapshot.checkpoints if other.id not in {*superseded, record.id}]
     for other in others:
         if other.run.id != record.run.id:
             raise other_run_error(target.repo, other)
@@ -102,24 +102,24 @@ def upload(
         if not (related or record.lineage.descends_from(other.lineage)):
             raise fork_error(target.repo, record, other)
     kept = {each.id for each in records_to_keep([record, *others])}
-    kept |= _only_copies_of_finished(others, survey)
+    kept |= _only_copies_of_finished(others, snapshot)
     add: dict[str, Path | bytes] = {}
-    sizes = survey.state.sizes
+    sizes = snapshot.state.sizes
     if not all(state_path(record.id, name) in sizes for name in [*record.files, MANIFEST_FILE]):
         add = {state_path(record.id, name): checkpoint.path / name for name in record.files}
         add[state_path(record.id, PACKED_METRICS)] = _packed_metrics(checkpoint)
         add[state_path(record.id, MANIFEST_FILE)] = encode_manifest(record, RUN_FORMAT)
-    delete = _state_files_except(survey.state, kept)
+    delete = _state_files_except(snapshot.state, kept)
     if add or delete:
-        commit(survey.state, add, delete, f"step {checkpoint.step}")
-    if survey.claim.store != target.store:
-        _move_claim(connection, survey.claim, target)
+        commit(snapshot.state, add, delete, f"step {checkpoint.step}")
+    if snapshot.index.store != target.store:
+        _switch_store(connection, snapshot.index, target)
     return kept, bool(add)
 
 
-def _only_copies_of_finished(records: Sequence[CheckpointRecord], survey: Survey) -> set[str]:
+def _only_copies_of_finished(records: Sequence[CheckpointRecord], snapshot: Snapshot) -> set[str]:
     """A finished checkpoint is not deleted until its weights are among the kept ones."""
-    safe = {record.weights_sha256 for record in survey.kept if record.val_nelbo is None}
+    safe = {record.weights_sha256 for record in snapshot.kept if record.val_nelbo is None}
     return {r.id for r in records if is_finished(r) and r.weights_sha256 not in safe}
 
 
@@ -130,8 +130,8 @@ def keep_weights(
     newest: Checkpoint,
 ) -> None:
     """Add the finished weights and better best ones, and bring the newest metrics up to date."""
-    survey = Survey.take(connection, target.store)
-    best, held = survey.best, {kept_prefix(record) for record in survey.kept}
+    snapshot = Snapshot.take(connection, target.store)
+    best, held = snapshot.best, {kept_prefix(record) for record in snapshot.kept}
     add: dict[str, Path | bytes] = {}
     for checkpoint in weights:
         record, prefix = checkpoint.record, kept_prefix(checkpoint.record)
@@ -143,11 +143,13 @@ def keep_weights(
         best = record if is_best else best
         add |= {prefix + name: checkpoint.path / name for name in record.files}
         add[prefix + KEPT_MANIFEST] = encode_manifest(record, RUN_FORMAT)
-    if newest.record.id in (record.id for record in survey.checkpoints):
+    if newest.record.id in (record.id for record in snapshot.checkpoints):
         add[state_path(newest.record.id, PACKED_METRICS)] = _packed_metrics(newest)
-    beaten = [p for p in _best_files(survey.state) if best and not p.startswith(kept_prefix(best))]
+    beaten = [
+        p for p in _best_files(snapshot.state) if best and not p.startswith(kept_prefix(best))
+    ]
     if add or beaten:
-        commit(survey.state, add, beaten, "keep the best and the finished weights")
+        commit(snapshot.state, add, beaten, "keep the best and the finished weights")
 
 
 def _best_files(listing: Listing) -> list[str]:
@@ -162,14 +164,14 @@ def _packed_metrics(checkpoint: Checkpoint) -> bytes:
     return gzip.compress(b"".join(lines), mtime=0)
 
 
-def _move_claim(connection: Connection, claim: Claim, target: MirrorTarget) -> None:
+def _switch_store(connection: Connection, index: MirrorIndex, target: MirrorTarget) -> None:
     """Point the mirror at the new store, which has a checkpoint by now, and empty the old one.
 
     Finished weights stay there, unless the new store has them.
     """
-    content = encode_manifest(replace(claim, store=target.store), MIRROR_FORMAT)
-    commit(Listing.of(connection, "repo"), {CLAIM_FILE: content}, [], f"use a {target.store}")
-    old, new = Survey.take(connection, claim.store), Survey.take(connection, target.store)
+    content = encode_manifest(replace(index, store=target.store), MIRROR_FORMAT)
+    commit(Listing.of(connection, "repo"), {INDEX_FILE: content}, [], f"use a {target.store}")
+    old, new = Snapshot.take(connection, index.store), Snapshot.take(connection, target.store)
     staying = _only_copies_of_finished(old.checkpoints, old) - {r.id for r in new.checkpoints}
     if stale := _state_files_except(old.state, staying):
         commit(old.state, {}, stale, "remove the moved state")
@@ -190,19 +192,19 @@ def upload_data(connection: Connection, target: MirrorTarget, data_dir: Path) ->
 
 def publish(connection: Connection, target: MirrorTarget, checkpoint: Checkpoint) -> None:
     """Put the export at the repo's root. A file there that we did not write is left alone."""
-    survey = Survey.take(connection, target.store)
-    has_finished = any(map(is_finished, [*survey.checkpoints, *survey.kept]))
-    if has_finished and survey.claim.published and not is_finished(checkpoint.record):
+    snapshot = Snapshot.take(connection, target.store)
+    has_finished = any(map(is_finished, [*snapshot.checkpoints, *snapshot.kept]))
+    if has_finished and snapshot.index.published and not is_finished(checkpoint.record):
         log.info("%s keeps its finished model until the run finishes again.", target.repo)
         return
-    claim, files = survey.claim, hf_files(from_checkpoint(checkpoint))
-    for name in sorted(files.keys() & survey.repo.sizes.keys()):
-        edited = name == "README.md" and claim.published.get(name) != sha256_of_content(
-            survey.repo.read(name)
+    index, files = snapshot.index, hf_files(from_checkpoint(checkpoint))
+    for name in sorted(files.keys() & snapshot.repo.sizes.keys()):
+        edited = name == "README.md" and index.published.get(name) != sha256_of_content(
+            snapshot.repo.read(name)
         )
         if edited:
             del files[name]
-        elif name not in claim.published:
+        elif name not in index.published:
             log.warning("%s has a %s of its own, so no weights are published.", target.repo, name)
             return
     known = {checkpoint.path / name: file.sha256 for name, file in checkpoint.record.files.items()}
@@ -212,11 +214,13 @@ def publish(connection: Connection, target: MirrorTarget, checkpoint: Checkpoint
         else known.get(source) or sha256_of_file(source)
         for name, source in files.items()
     }
-    if hashes != claim.published:
-        retired = (*claim.retired, *claim.published.values())[-_MOST_RETIRED:]
-        content = encode_manifest(Claim(target.store, hashes, retired), MIRROR_FORMAT)
-        changed = {name: files[name] for name in files if hashes[name] != claim.published.get(name)}
-        commit(survey.repo, {**changed, CLAIM_FILE: content}, [], f"publish step {checkpoint.step}")
+    if hashes != index.published:
+        retired = (*index.retired, *index.published.values())[-_MOST_RETIRED:]
+        content = encode_manifest(MirrorIndex(target.store, hashes, retired), MIRROR_FORMAT)
+        changed = {name: files[name] for name in files if hashes[name] != index.published.get(name)}
+        commit(
+            snapshot.repo, {**changed, INDEX_FILE: content}, [], f"publish step {checkpoint.step}"
+        )
 
 
 def _is_ours(path: str) -> bool:
@@ -227,17 +231,17 @@ def free_space(connection: Connection, target: MirrorTarget) -> None:
     """Free our deleted files, which a repo goes on counting. The Hub frees by hash, not path."""
     try:
         large_files = connection.call("repo", "large_files")
-        survey = Survey.take(connection, target.store)
-        live = {*survey.repo.hashes, *survey.claim.published.values()}
-        records = [*survey.checkpoints, *survey.kept]
+        snapshot = Snapshot.take(connection, target.store)
+        live = {*snapshot.repo.hashes, *snapshot.index.published.values()}
+        records = [*snapshot.checkpoints, *snapshot.kept]
         live |= {file.sha256 for record in records for file in record.files.values()}
         dead = [
             digest
             for digest, name in large_files
             if digest not in live
             and (
-                digest in survey.claim.retired
-                or (_is_ours(name or "") and name not in survey.repo.sizes)
+                digest in snapshot.index.retired
+                or (_is_ours(name or "") and name not in snapshot.repo.sizes)
             )
         ]
         if dead:

@@ -16,7 +16,7 @@ from clanker.data.folder import Split
 from clanker.errors import UsageError
 from clanker.hub.client import hub_api
 from clanker.hub.downloads import download_dataset_file
-from clanker.hub.failures import may_pass, status_of
+from clanker.hub.failures import is_transient, status_of
 from clanker.hub.retries import retrying
 from clanker.log import format_bytes, log
 from clanker.prep.file_scan import FileScan
@@ -108,7 +108,7 @@ def _data_files(repo: str, config: str | None, sha: str, split: Split) -> tuple[
     try:
         files = datasets.load_dataset_builder(repo, config, revision=sha).config.data_files
     except (ValueError, RuntimeError, datasets.exceptions.DataFilesNotFoundError) as error:
-        if may_pass(error):
+        if is_transient(error):
             raise
         raise UsageError(
             f"The dataset {repo} cannot be used: {error}\nA config is named as hf:{repo}:CONFIG."

@@ -245,7 +245,8 @@ def _resume_point(
     if (spent := record.counters.spent(budget.unit)) >= budget.total:
         raise UsageError(
             f"The run has already spent {Budget(budget.unit, spent)}, so a budget of {budget} "
-            "leaves nothing to anneal in. A tenth more than it has spent is enough."
+            "leaves no steps for the learning rate to decay in. A tenth more than it has spent is "
+            "enough."
         )
     log.info("The budget changes from %s to %s.", record.pace.budget, budget)
     raised = record.pace.is_raised_by(budget, record.counters)

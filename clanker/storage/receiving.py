@@ -96,8 +96,9 @@ def receive_run(
     with folder.lock() if lock else nullcontext():
         stored, held = folder.record(), folder.checkpoints()
         ours = held[0].record.lineage if held else record.lineage
-        related = ours.descends_from(record.lineage) or record.lineage.descends_from(ours)
-        if (stored is not None and stored.id != record.run.id) or not related:
+        if (stored is not None and stored.id != record.run.id) or ours.has_forked_from(
+            record.lineage
+        ):
             raise UsageError(
                 f"{out} holds another run, or a fork of this one. Give another folder."
             )

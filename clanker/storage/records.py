@@ -63,9 +63,12 @@ class Lineage:
         return Lineage(serial, (*self.sessions, (session_id, serial)))
 
     def descends_from(self, other: "Lineage") -> bool:
-        """True for `other` itself too. When neither descends from the other, the run has forked."""
+        """True for `other` itself too."""
         shared = tuple(entry for entry in self.sessions if entry[1] <= other.serial)
         return other.serial <= self.serial and shared == other.sessions
+
+    def has_forked_from(self, other: "Lineage") -> bool:
+        return not (self.descends_from(other) or other.descends_from(self))
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ _SMALL_FILES_BYTES = 20e6
 def records_to_keep(
     records: Iterable[CheckpointRecord],
     count: int = _KEPT,
-    is_whole: Callable[[CheckpointRecord], bool] = lambda record: True,
+    is_intact: Callable[[CheckpointRecord], bool] = lambda record: True,
 ) -> list[CheckpointRecord]:
     """The `count` newest good checkpoints and the one before the decay, newest first.
 
@@ -31,7 +31,7 @@ def records_to_keep(
         first_pre_decay = record.pre_decay and not any(other.pre_decay for other in kept)
         past_the_newest = record.counters.step > newest.counters.step  # after a raised budget
         abandoned = past_the_newest or newest.has_rolled_back(record)
-        if (is_recent or first_pre_decay) and not abandoned and is_whole(record):
+        if (is_recent or first_pre_decay) and not abandoned and is_intact(record):
             kept.append(record)
     return kept
 
@@ -68,7 +68,7 @@ class Pruner:
         """
         held = {checkpoint.record.id: checkpoint for checkpoint in self.folder.checkpoints()}
         records = (checkpoint.record for checkpoint in held.values())
-        wanted = records_to_keep(records, kept, lambda record: self._is_whole(held[record.id]))
+        wanted = records_to_keep(records, kept, lambda record: self._is_intact(held[record.id]))
         if not wanted:
             return
         staying = {wanted[0].id, *pinned} | {r.id for r in wanted if r.id not in in_mirror}
@@ -76,7 +76,7 @@ class Pruner:
             self.folder.keep_if_finished(path)
             remove_checkpoint(path)
 
-    def _is_whole(self, checkpoint: Checkpoint) -> bool:
+    def _is_intact(self, checkpoint: Checkpoint) -> bool:
         if checkpoint.record.id not in self.verified:
             try:
                 checkpoint.verify()

@@ -7,6 +7,7 @@ train.log       what sessions printed   failure.txt  why the last session failed
 costs.jsonl     the time paid for
 """
 
+import hashlib
 import math
 import re
 from collections.abc import Iterator
@@ -40,6 +41,13 @@ def check_run_name(name: str) -> str:
     return name
 
 
+def shortened(name: str, length: int) -> str:
+    """A name that is too long ends in its hash, so that two stay distinct."""
+    if len(name) <= length:
+        return name
+    return f"{name[: length - 9]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+
+
 def run_name_from(path: Path) -> str:
     """A valid run name from any folder's name, so that a launcher can adopt the run."""
     return re.sub(r"[^A-Za-z0-9._-]+", "-", path.resolve().name).lstrip("._-")[:64] or "run"
@@ -69,14 +77,14 @@ class RunFolder:
 
     def damaged_manifests(self) -> list[str]:
         """What is wrong with each checkpoint that `checkpoints` leaves out."""
-        complaints = []
+        problems = []
         for path in self.folders():
             try:
                 Checkpoint.open(path)
             except DamagedError as error:
                 if not is_unfinished(path):
-                    complaints.append(str(error))
-        return complaints
+                    problems.append(str(error))
+        return problems
 
     def newest_good(self, *, weights_only: bool = False) -> Checkpoint | None:
         """The newest checkpoint whose files verify. Each damaged one on the way is named."""
@@ -84,7 +92,7 @@ class RunFolder:
             try:
                 checkpoint.verify(weights_only=weights_only)
             except DamagedError as error:
-                log.warning("%s That checkpoint is passed over.", error)
+                log.warning("%s That checkpoint is skipped.", error)
             else:
                 return checkpoint
         return None

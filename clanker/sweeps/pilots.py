@@ -1,6 +1,5 @@
 """The pilots of a sweep: one short run for each combination of the given values."""
 
-import hashlib
 import itertools
 import math
 import re
@@ -13,7 +12,7 @@ from clanker.options import Lines, option
 from clanker.recipe.options import BudgetOptions
 from clanker.recipe.overrides import parse_override, split_assignment
 from clanker.recipe.resolve import chosen_size, new_recipe
-from clanker.storage.run import check_run_name
+from clanker.storage.run import check_run_name, shortened
 
 DEFAULT_STEPS = 200
 MOST_PILOTS = 64
@@ -144,6 +143,4 @@ def _pilot_name(sweep: str, varied: dict[str, str]) -> str:
     """It depends only on the pilot's own values, so a sweep can be given more of them later."""
     parts = (f"{path.removeprefix('optimizer.')}-{value}" for path, value in varied.items())
     name = re.sub(r"[^A-Za-z0-9._]+", "-", "-".join([sweep, *parts])).rstrip("-")
-    if len(name) <= _LONGEST_NAME:
-        return name
-    return f"{name[: _LONGEST_NAME - 9]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+    return shortened(name, _LONGEST_NAME)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from clanker.evaluation.lengths import DEPTHS
 from clanker.tables import Table
 from clanker.watching.charts import Line, heat_map, line_chart
-from clanker.watching.report import page
+from clanker.watching.report import chart_grid, page
 
 
 def render_lengths(name: str, results: Sequence[Table]) -> str:
@@ -18,4 +18,4 @@ def render_lengths(name: str, results: Sequence[Table]) -> str:
         charts.append(
             heat_map("Pass keys found, by depth and length", list(asked), depths, by_depth)
         )
-    return page(name, f'<div class="charts">{"".join(charts)}</div>')
+    return page(name, chart_grid(charts))

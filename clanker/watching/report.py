@@ -38,12 +38,12 @@ def page(title: str, body: str) -> str:
     return _PAGE.format(title=escape(printable(title)), body=body)
 
 
+def chart_grid(charts: Sequence[str]) -> str:
+    return f'<div class="charts">{"".join(charts)}</div>'
+
+
 def render(runs: Sequence[RunView], verdict: str) -> str:
-    body = [
-        _summary(runs),
-        _comparison(runs, verdict),
-        f'<div class="charts">{"".join(_charts(runs))}</div>',
-    ]
+    body = [_summary(runs), _comparison(runs, verdict), chart_grid(_charts(runs))]
     body.append(
         "<p>Dotted rules are the starts of stages, and solid ones of sessions. Each stage has its "
         "own objective, so its training loss is a line of its own: only the validation bound "
@@ -132,10 +132,8 @@ def _charts(runs: Sequence[RunView]) -> list[str]:
 
 
 def _smoothed(steps: list[Event], key: str, total: int) -> list[tuple[float, float]]:
-    known, size = (
-        [step for step in steps if step.get(key) is not None],
-        total // _POINTS_PER_LINE + 1,
-    )
+    known = [step for step in steps if step.get(key) is not None]
+    size = total // _POINTS_PER_LINE + 1
     groups = (known[start : start + size] for start in range(0, len(known), size))
     return [(group[-1]["tokens"], statistics.fmean(s[key] for s in group)) for group in groups]
 

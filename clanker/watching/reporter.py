@@ -6,6 +6,7 @@ import shlex
 import subprocess
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -20,7 +21,6 @@ from clanker.runs.opening import OpenRun
 from clanker.runs.options import SessionOptions
 from clanker.storage.metrics import MetricsFile
 from clanker.storage.run import METRICS_FILE
-from clanker.watching.display import Display
 from clanker.watching.step_report import OnStep, StepReport
 from clanker.watching.trackers import Trackers
 
@@ -41,12 +41,9 @@ class Reporter:
         self._log_every = options.log_every
         self._metrics = MetricsFile(run.folder.path / METRICS_FILE)
         self._metrics.rewind(run.counters.step, drop_validation=run.owes_validation)
-        self._first = (
-            run.counters,
-            run.budget_schedule.progress(run.counters),
-        )  # for the time left
+        self._first = (run.counters, run.budget_schedule.progress(run.counters))  # for the ETA
         self._trackers = Trackers(options.tracker or (), run)
-        self._display = Display()
+        self._display = _Display()
         self.stop_requested = False
         cuda = device.type == "cuda"
         hardware = torch.cuda.get_device_name(device) if cuda else f"{platform.machine()} CPU"
@@ -80,10 +77,10 @@ class Reporter:
             log.warning("Step %d is skipped: its gradient is not finite.", report.step)
         due = report.step % self._log_every == 0 or report.step == self._first[0].step + 1
         if due or self._display.is_live:
-            figures, outlook = self._figures(report, extras), self._outlook(report, counters)
-            self._display.show(report.progress, figures, outlook)
+            figures, eta = self._figures(report, extras), self._eta(report, counters)
+            self._display.show(report.progress, figures, eta)
             if due:
-                log.info("%s | %s", figures, outlook, extra={"on_display": self._display.is_live})
+                log.info("%s | %s", figures, eta, extra={"on_display": self._display.is_live})
         if self._on_step is not None and self._on_step(report) is False:
             self.stop_requested = True
 
@@ -123,7 +120,7 @@ class Reporter:
             parts.append(f"MFU {extras['mfu']:.0%}")
         return "  ".join([*parts, format_bytes(extras["memory_bytes"])])
 
-    def _outlook(self, report: StepReport, counters: Counters) -> str:
+    def _eta(self, report: StepReport, counters: Counters) -> str:
         start, start_progress = self._first
         gained = report.progress - start_progress
         left = (counters.seconds - start.seconds) * (1 - report.progress) / max(gained, 1e-12)
@@ -138,3 +135,31 @@ def _commit() -> str | None:
         return subprocess.run(command, capture_output=True, text=True, timeout=5).stdout.strip()
     except (OSError, subprocess.SubprocessError):
         return None
+
+
+class _Display:
+    """The live view on a terminal. Anywhere else it shows nothing."""
+
+    def __init__(self) -> None:
+        self.is_live = sys.stderr is not None and not sys.stderr.closed and sys.stderr.isatty()
+        self._live: Any = None
+
+    def show(self, progress: float, *lines: str) -> None:
+        if not self.is_live:
+            return
+        from rich.console import Console, Group
+        from rich.live import Live
+        from rich.progress_bar import ProgressBar
+        from rich.text import Text
+
+        if self._live is None:
+            self._live = Live(console=Console(stderr=True), redirect_stdout=False)
+            self._live.start()
+        bar = ProgressBar(total=1, completed=progress, width=60)
+        self._live.update(Group(*map(Text, lines), bar))
+
+    def close(self) -> None:
+        if self._live is not None:
+            with suppress(OSError, ValueError):  # the terminal may be gone
+                self._live.stop()
+            self._live = None

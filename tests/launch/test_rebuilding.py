@@ -55,6 +55,6 @@ def test_a_damaged_shard_is_rebuilt_from_its_source(launch, tmp_path):
     (made,) = folders(tmp_path)
     flip_a_byte(made.path / "train-00000.safetensors")
     (made.path / "chat.json").unlink()
-    assert "is made again" in launch().ok().err
+    assert "is being rebuilt" in launch().ok().err
     assert folders(tmp_path) == [made]
     made.verify()

@@ -117,7 +117,7 @@ def test_a_history_that_is_squashed_while_it_is_read_loses_nothing(mirrored, hub
     assert clanker("status", REPO, "--json", env=hub.env(timeout=6)).json()["step"] == 14
     hub.squash_under_readers(REPO)
     result = mirrored(env=hub.env(timeout=6)).wait().ok()
-    assert "from step 14" in result.err and "passed over" not in result.err
+    assert "from step 14" in result.err and "checkpoint is skipped" not in result.err
     assert logged(run) == logged(twin)
 
 
