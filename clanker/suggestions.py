@@ -8,12 +8,12 @@ import shlex
 from pathlib import Path
 
 ON_MODAL_VARIABLE = "_CLANKER_ON_MODAL"
-MODAL_PROGRAM = "modal run modal_app.py"
+MODAL_RUN = "modal run modal_app.py"
 _VERBS_ON_MODAL = ("eval", "export", "push", "sample", "serve", "status")
 
 
 def program() -> str:
-    return MODAL_PROGRAM if os.environ.get(ON_MODAL_VARIABLE) else "clanker"
+    return MODAL_RUN if os.environ.get(ON_MODAL_VARIABLE) else "clanker"
 
 
 def run_command(verb: str, run_folder: Path) -> str:
@@ -26,4 +26,4 @@ def run_command(verb: str, run_folder: Path) -> str:
 
 
 def modal_command(verb: str, run: str) -> str:
-    return f"{MODAL_PROGRAM} {verb} --run {run}"
+    return f"{MODAL_RUN} {verb} --run {run}"

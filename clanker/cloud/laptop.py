@@ -28,7 +28,7 @@ from clanker.log import counted, format_bytes, log, printable
 from clanker.options import to_arguments
 from clanker.planning.modal_hardware import MOST_HOURS, PREP_HARDWARE, Hardware
 from clanker.recipe.resolve import chosen_size
-from clanker.suggestions import MODAL_PROGRAM, modal_command
+from clanker.suggestions import MODAL_RUN, modal_command
 from clanker.tables import Table, to_table
 
 EXPORTS = ".exports"
@@ -65,7 +65,7 @@ class Laptop:
                 "Modal asks for CUDA 13.1 on a B300, and the image's torch has CUDA %s. Try it "
                 "with `%s smoke --gpu B300` first, or choose --gpu B200.",
                 IMAGE_CUDA,
-                MODAL_PROGRAM,
+                MODAL_RUN,
             )
 
     def run(self, name: str) -> VolumeRun:
@@ -93,7 +93,7 @@ class Laptop:
                 self.services.note_call(request.run, "coordinator", call, request.id)
             return self._result(call)["code"]
         except CloudUnavailableError as error:
-            advice = f"The session may have started all the same: `{MODAL_PROGRAM} list` shows it."
+            advice = f"The session may have started all the same: `{MODAL_RUN} list` shows it."
             raise ClankerError(f"{error} {advice}") from None
         except KeyboardInterrupt:
             print(self._after_interrupt(request), flush=True)
@@ -227,7 +227,7 @@ class Laptop:
         if request.trains:
             rate = self.services.dollars_per_hour(request.hardware)
             cost += f", then ${rate:.2f} an hour on {request.gpu} for up to {request.hours:g} h"
-        looking = modal_command("status", run) if run else f"{MODAL_PROGRAM} list"
+        looking = modal_command("status", run) if run else f"{MODAL_RUN} list"
         return (
             f"The session is still running on Modal, and costs {cost}.\n"
             f"  To save and stop it:  {modal_command('stop', run or 'NAME')}\n"

@@ -6,6 +6,7 @@ from clanker.cloud.laptop import Laptop
 from clanker.cloud.options import CloudOptions
 from clanker.launch.options import LaunchOptions
 from clanker.planning.modal_hardware import Hardware
+from clanker.runs.spending import Balance
 from clanker.runs.view import RunView
 
 
@@ -21,12 +22,9 @@ class ModalTrainer:
     def has_limit(self, name: str) -> bool:
         return self.laptop.run(name).account().limit is not None
 
-    def can_afford(self, options: LaunchOptions, max_dollars: float) -> bool:
-        account = self.laptop.run(str(options.run)).account().with_limit(max_dollars)
-        hardware = Hardware.with_gpu(self.cloud.gpu)
-        rate = self.laptop.services.dollars_per_hour(hardware)
-        hours = options.train.session.hours
-        return account.can_afford(rate, hours * 3600)
+    def can_afford(self, options: LaunchOptions, balance: Balance) -> bool:
+        rate = self.laptop.services.dollars_per_hour(Hardware.with_gpu(self.cloud.gpu))
+        return balance.can_afford(rate, options.train.session.hours * 3600)
 
     def train(self, options: LaunchOptions, max_dollars: float | None) -> None:
         self.laptop.session(options, replace(self.cloud, max_dollars=max_dollars))

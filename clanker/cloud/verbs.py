@@ -45,7 +45,7 @@ from clanker.planning.modal_hardware import Hardware
 from clanker.runs.status import describe
 from clanker.storage.places import RUNS_ROOT
 from clanker.storage.run import check_run_name
-from clanker.suggestions import MODAL_PROGRAM, modal_command
+from clanker.suggestions import MODAL_RUN, modal_command
 from clanker.sweeps.pilots import SWEEP_HELP, SweepOptions, plan_pilots, sweep_name
 from clanker.sweeps.sweep import Sweep
 
@@ -76,7 +76,7 @@ def _name(which: WhichRun) -> str:
     CloudOptions,
     SmokeOptions,
     first=f"{MAIN_OPTIONS} gpu max_dollars",
-    example=f"{MODAL_PROGRAM} --size 08b --hours 12",
+    example=f"{MODAL_RUN} --size 08b --hours 12",
 )
 def train(options: LaunchOptions, cloud: CloudOptions, smoking: SmokeOptions) -> Action:
     """Prepare the data on CPUs, then train for one session. Put --detach after `modal run`.
@@ -89,14 +89,14 @@ def train(options: LaunchOptions, cloud: CloudOptions, smoking: SmokeOptions) ->
     return GpuAction(cloud.gpu, lambda laptop: laptop.session(options, cloud, kind))
 
 
-@command_of(LaunchOptions, CloudOptions, example=f"{MODAL_PROGRAM} prep --size 08b")
+@command_of(LaunchOptions, CloudOptions, example=f"{MODAL_RUN} prep --size 08b")
 def prep(options: LaunchOptions, cloud: CloudOptions) -> Action:
     """Start a run and prepare its data, with no GPU."""
     check_session(options, cloud, _root())
     return lambda laptop: laptop.session(options, cloud, "prep")
 
 
-@command_of(LaunchOptions, CloudOptions, example=f"{MODAL_PROGRAM} smoke --size 08b")
+@command_of(LaunchOptions, CloudOptions, example=f"{MODAL_RUN} smoke --size 08b")
 def smoke(options: LaunchOptions, cloud: CloudOptions) -> Action:
     """Prove the image, the GPU, the volumes and the token with a few real steps."""
     check_session(options, cloud, _root())
@@ -107,7 +107,7 @@ def smoke(options: LaunchOptions, cloud: CloudOptions) -> Action:
     LaunchOptions,
     CloudOptions,
     ChainOptions,
-    example=f"{MODAL_PROGRAM} chain --size 08b --budget-hours 200 --max-dollars 700",
+    example=f"{MODAL_RUN} chain --size 08b --budget-hours 200 --max-dollars 700",
 )
 def chain(options: LaunchOptions, cloud: CloudOptions, asked: ChainOptions) -> Action:
     """Have the deployed app run sessions until the budget is spent."""
@@ -125,7 +125,7 @@ def chain(options: LaunchOptions, cloud: CloudOptions, asked: ChainOptions) -> A
     CloudOptions,
     first="lr_scale set size source steps gpu max_dollars run",
     reworded=SWEEP_HELP,
-    example=f"{MODAL_PROGRAM} sweep --size 08b --lr-scale 0.5,1,2 --max-dollars 10",
+    example=f"{MODAL_RUN} sweep --size 08b --lr-scale 0.5,1,2 --max-dollars 10",
 )
 def sweep(options: LaunchOptions, asked: SweepOptions, cloud: CloudOptions) -> Action:
     """Train a short pilot for each of the given values, and name the best.
@@ -147,7 +147,7 @@ def sweep(options: LaunchOptions, asked: SweepOptions, cloud: CloudOptions) -> A
     return GpuAction(cloud.gpu, run)
 
 
-@command_of(WhichRun, TailOptions, OutputOptions, example=f"{MODAL_PROGRAM} status --run 08b")
+@command_of(WhichRun, TailOptions, OutputOptions, example=f"{MODAL_RUN} status --run 08b")
 def status(which: WhichRun, options: TailOptions, output: OutputOptions) -> Action:
     """Show where a run stands, what it has cost, and the end of its log."""
     name = _name(which)
@@ -172,13 +172,13 @@ def status(which: WhichRun, options: TailOptions, output: OutputOptions) -> Acti
     return show
 
 
-@command_of(OutputOptions, example=f"{MODAL_PROGRAM} list")
+@command_of(OutputOptions, example=f"{MODAL_RUN} list")
 def list_(output: OutputOptions) -> Action:
     """Show every run on the volume: its state, its progress and what it has cost."""
     return lambda laptop: print_runs(laptop, bool(output.json))
 
 
-@command_of(WhichRun, StopOptions, example=f"{MODAL_PROGRAM} stop --run 08b")
+@command_of(WhichRun, StopOptions, example=f"{MODAL_RUN} stop --run 08b")
 def stop(which: WhichRun, options: StopOptions) -> Action:
     """End a run's session after a save, or by force if none comes, and pause its chain."""
     name = _name(which)
@@ -202,10 +202,7 @@ def stop(which: WhichRun, options: StopOptions) -> Action:
 
 
 @command_of(
-    WhichRun,
-    MirrorOptions,
-    SecretOptions,
-    example=f"{MODAL_PROGRAM} push --run 08b --hf-repo you/name",
+    WhichRun, MirrorOptions, SecretOptions, example=f"{MODAL_RUN} push --run 08b --hf-repo you/name"
 )
 def push(which: WhichRun, options: MirrorOptions, access: SecretOptions) -> Action:
     """Upload a run's newest checkpoint to its mirror, from CPUs on Modal."""
@@ -223,7 +220,7 @@ def push(which: WhichRun, options: MirrorOptions, access: SecretOptions) -> Acti
     return run
 
 
-@command_of(WhichRun, DownloadOptions, example=f"{MODAL_PROGRAM} download --run 08b --out my-model")
+@command_of(WhichRun, DownloadOptions, example=f"{MODAL_RUN} download --run 08b --out my-model")
 def download(which: WhichRun, options: DownloadOptions) -> Action:
     """Bring a run's weights, or a whole checkpoint, to this machine."""
     name = _name(which)
@@ -237,7 +234,7 @@ def download(which: WhichRun, options: DownloadOptions) -> Action:
 
 
 @command_of(
-    WhichRun, EvalOptions, ToolOptions, OutputOptions, example=f"{MODAL_PROGRAM} eval --run 08b"
+    WhichRun, EvalOptions, ToolOptions, OutputOptions, example=f"{MODAL_RUN} eval --run 08b"
 )
 def evaluate(
     which: WhichRun, options: EvalOptions, tool: ToolOptions, output: OutputOptions
@@ -267,7 +264,7 @@ def evaluate(
     SamplingOptions,
     ToolOptions,
     OutputOptions,
-    example=f'{MODAL_PROGRAM} sample --run 08b --prompt "The sea was"',
+    example=f'{MODAL_RUN} sample --run 08b --prompt "The sea was"',
 )
 def sample(
     which: WhichRun,
@@ -300,7 +297,7 @@ def _prompts_for_container(prompts: PromptOptions, uploads: Uploads) -> PromptOp
 
 
 @command_of(
-    WhichRun, ToolOptions, IdleOptions, ModelOptions, example=f"{MODAL_PROGRAM} serve --run smol"
+    WhichRun, ToolOptions, IdleOptions, ModelOptions, example=f"{MODAL_RUN} serve --run smol"
 )
 def serve(which: WhichRun, tool: ToolOptions, idle: IdleOptions, options: ModelOptions) -> Action:
     """Serve a run with OpenAI's protocol, on a GPU that runs only while requests come."""
@@ -314,7 +311,7 @@ def serve(which: WhichRun, tool: ToolOptions, idle: IdleOptions, options: ModelO
     return GpuAction(tool.gpu, lambda laptop: laptop.serve(endpoint))
 
 
-@command_of(WhichRun, ExportOptions, example=f"{MODAL_PROGRAM} export --run 08b --out my-model")
+@command_of(WhichRun, ExportOptions, example=f"{MODAL_RUN} export --run 08b --out my-model")
 def export(which: WhichRun, options: ExportOptions) -> Action:
     """Export a run on Modal, and bring the result to this machine."""
     name = _name(which)
@@ -347,10 +344,10 @@ def parse(arguments: Sequence[str], root: PurePosixPath) -> Action | int:
     """What there is to do, or an exit code if --help was all of it."""
     if "--detach" in arguments:
         raise UsageError("--detach comes before the file: `modal run --detach modal_app.py ...`.")
-    command, program = train, MODAL_PROGRAM
+    command, program = train, MODAL_RUN
     if arguments and not arguments[0].startswith("-"):
         verb, *arguments = arguments
         if verb not in _VERBS:
             raise UsageError(f"There is no verb {verb!r}. The verbs are {', '.join(_VERBS)}.")
-        command, program = _VERBS[verb], f"{MODAL_PROGRAM} {verb}"
+        command, program = _VERBS[verb], f"{MODAL_RUN} {verb}"
     return command.main(arguments, program, standalone_mode=False, obj=root, max_content_width=100)

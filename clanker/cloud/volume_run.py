@@ -17,7 +17,7 @@ from clanker.storage.metrics import Event
 from clanker.storage.receiving import choose_step, receive_run, receive_weights
 from clanker.storage.records import RUN_FORMAT, CheckpointRecord, RunRecord, newest_first
 from clanker.storage.run import LOCK_FILE, LOG_FILE, METRICS_FILE, RUN_FILE, RunFolder
-from clanker.suggestions import MODAL_PROGRAM
+from clanker.suggestions import MODAL_RUN
 
 _READERS = 16
 
@@ -58,7 +58,7 @@ class VolumeRun(RunReader):
 
     def missing_error(self) -> UsageError:
         return UsageError(
-            f"There is no run {self.name} on the volume. `{MODAL_PROGRAM} list` shows the runs, "
+            f"There is no run {self.name} on the volume. `{MODAL_RUN} list` shows the runs, "
             "and --run names one."
         )
 

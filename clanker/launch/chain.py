@@ -76,9 +76,8 @@ class Chain:
 
     def _run_session(self) -> int:
         machine = replace(self._machine, chain=None, on_exit=None)
-        return launch_in_child(
-            self._options, machine, self._time_box.deadline, self._signals.append
-        )
+        deadline = self._time_box.deadline
+        return launch_in_child(self._options, machine, deadline, self._signals.append)
 
     def _is_over(self, code: int) -> bool:
         """Whether another session would have nothing to do."""

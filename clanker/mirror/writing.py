@@ -81,9 +81,7 @@ def probe(connection: Connection, store: str) -> None:
 
 def check_access(target: MirrorTarget) -> None:
     with closing(Connection(target.repo)) as connection:
-        connection.retrying(
-            lambda: probe(connection, target.store), "Checking access to the mirror"
-        )
+        connection.retrying(lambda: probe(connection, target.store), "Checking the mirror")
 
 
 def upload(
@@ -124,10 +122,7 @@ def _only_copies_of_finished(records: Sequence[CheckpointRecord], snapshot: Snap
 
 
 def keep_weights(
-    connection: Connection,
-    target: MirrorTarget,
-    weights: Sequence[Checkpoint],
-    newest: Checkpoint,
+    connection: Connection, target: MirrorTarget, weights: Sequence[Checkpoint], newest: Checkpoint
 ) -> None:
     """Add the finished weights and better best ones, and bring the newest metrics up to date."""
     snapshot = Snapshot.take(connection, target.store)

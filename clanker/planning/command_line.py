@@ -10,7 +10,7 @@ from clanker.options import to_arguments
 from clanker.planning.estimate import Plan
 from clanker.planning.quote import LR_SCALES, PILOT_STEPS, Quote, pilot_of
 from clanker.recipe.options import DEFAULT_HOURS, RecipeOptions
-from clanker.suggestions import MODAL_PROGRAM
+from clanker.suggestions import MODAL_RUN
 
 _DEFAULT_SOURCE_BILLIONS = 10
 _LARGE_SOURCE = "hf:HuggingFaceFW/fineweb-edu:sample-350BT"
@@ -75,7 +75,7 @@ class Launcher:
     def _smoke(self, quote: Quote, recipe: RecipeOptions) -> str:
         plan = quote.plan
         flags, data = ["--smoke", *_model_flags(plan, recipe)], self._data_for(plan)
-        program = MODAL_PROGRAM if self.modal_gpu else "python a100_train.py"
+        program = MODAL_RUN if self.modal_gpu else "python a100_train.py"
         return f"{program} {self._line(flags, data, plan, quote.smoke_limit)}"
 
     def _sweep(self, quote: Quote, recipe: RecipeOptions) -> str:
@@ -83,7 +83,7 @@ class Launcher:
         flags = _model_flags(plan, recipe, name_suffix="-sweep")
         flags += ["--lr-scale", ",".join(LR_SCALES), "--steps", str(PILOT_STEPS)]
         data = replace(self._data_for(plan), scale=self._data_for(pilot_of(plan)).scale)
-        program = MODAL_PROGRAM if self.modal_gpu else "clanker"
+        program = MODAL_RUN if self.modal_gpu else "clanker"
         return f"{program} sweep {self._line(flags, data, plan, quote.sweep_limit)}"
 
     def _line(self, flags: list[str], data: PrepOptions, plan: Plan, limit: float) -> str:

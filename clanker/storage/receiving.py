@@ -96,9 +96,8 @@ def receive_run(
     with folder.lock() if lock else nullcontext():
         stored, held = folder.record(), folder.checkpoints()
         ours = held[0].record.lineage if held else record.lineage
-        if (stored is not None and stored.id != record.run.id) or ours.has_forked_from(
-            record.lineage
-        ):
+        is_another_run = stored is not None and stored.id != record.run.id
+        if is_another_run or ours.has_forked_from(record.lineage):
             raise UsageError(
                 f"{out} holds another run, or a fork of this one. Give another folder."
             )

@@ -4,12 +4,12 @@ import subprocess
 import time
 from dataclasses import dataclass, replace
 
-from clanker.errors import ClankerError, UsageError
+from clanker.errors import ClankerError
 from clanker.launch.launcher import launch_in_child
 from clanker.launch.options import LaunchOptions, MachineOptions
 from clanker.processes import STOP_EXIT_CODES
 from clanker.runs.reader import FolderReader
-from clanker.runs.spending import affordable_deadline
+from clanker.runs.spending import Balance
 from clanker.runs.view import RunView
 from clanker.storage.run import RunFolder
 
@@ -34,13 +34,9 @@ class LocalTrainer:
         record = self._folder(name).record()
         return record is not None and record.max_dollars is not None
 
-    def can_afford(self, options: LaunchOptions, max_dollars: float) -> bool:
-        folder, session = self._folder(str(options.run)), options.train.session
-        try:
-            affordable_deadline(folder, max_dollars, session, time.time(), self.deadline)
-        except UsageError:
-            return False
-        return True
+    def can_afford(self, options: LaunchOptions, balance: Balance) -> bool:
+        price = options.train.session.dollars_per_hour
+        return price is not None and balance.can_afford(price, self.deadline - time.time())
 
     def train(self, options: LaunchOptions, max_dollars: float | None) -> None:
         machine, signals = replace(self.machine, max_dollars=max_dollars), list[int]()

@@ -14,6 +14,7 @@ from clanker.errors import ClankerError, UsageError
 from clanker.launch.options import LaunchOptions
 from clanker.log import log
 from clanker.runs.listing import describe_runs
+from clanker.runs.spending import Balance
 from clanker.runs.view import RunView
 from clanker.storage.records import MOST_RETRIES
 from clanker.sweeps.comparability import (
@@ -38,8 +39,8 @@ class Trainer(Protocol):
     def has_limit(self, name: str) -> bool:
         """Whether that run remembers a --max-dollars."""
 
-    def can_afford(self, options: LaunchOptions, max_dollars: float) -> bool:
-        """Whether what the pilot has left of that limit pays for a session."""
+    def can_afford(self, options: LaunchOptions, balance: Balance) -> bool:
+        """Whether what the sweep has left pays for a session of this pilot."""
 
     def train(self, options: LaunchOptions, max_dollars: float | None) -> None:
         """One session. Raises ClankerError if it fails or is refused."""
@@ -251,11 +252,7 @@ class Sweep:
             return None
         costs = {name: view.dollars or 0 for name, view in self._views.items()}
         spent = sum(costs.values())
-        limit = self._max_dollars - spent + costs.get(pilot.name, 0)
-        if spent >= self._max_dollars or not self._trainer.can_afford(pilot.options, limit):
-            raise UsageError(
-                f"The spending limit is reached: the sweep has spent ${spent:,.2f} of "
-                f"${self._max_dollars:,.2f}, and the rest does not pay for a session. Raise "
-                "--max-dollars to go on."
-            )
-        return limit
+        balance = Balance(spent, self._max_dollars)
+        if spent >= self._max_dollars or not self._trainer.can_afford(pilot.options, balance):
+            raise UsageError(f"The sweep stops, since {balance.limit_reached}.")
+        return self._max_dollars - spent + costs.get(pilot.name, 0)

@@ -15,6 +15,6 @@ def test_a_sweep_runs_its_pilots_under_one_cap_and_names_the_best(modal, corpus)
     first, second = (Ledger(root, name).account() for name in names)
     assert first.limit == 5 and second.limit == pytest.approx(5 - first.spent) and first.spent > 0
     capped = modal.run("sweep", *flags, "--lr-scale", "0.01,1,2", "--max-dollars", 0.3)
-    capped.refused("the sweep has spent", "of $0.30")
+    capped.refused("The sweep stops", "of $0.30")
     modal.run("sweep", *flags, "--lr-scale", "0.01,1,2").refused("Give --max-dollars again")
     assert not (root / "tiny-sweep-lr_scale-2").exists()

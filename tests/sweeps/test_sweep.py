@@ -41,8 +41,8 @@ class Scripted:
     def has_limit(self, name):
         return any(self.limits)
 
-    def can_afford(self, options, max_dollars):
-        return max_dollars >= 1
+    def can_afford(self, options, balance):
+        return balance.limit - balance.spent >= 1
 
     def train(self, options, max_dollars):
         recipe = new_recipe(options.train.recipe)
@@ -109,7 +109,7 @@ def test_the_lead_is_held_against_another_seed_and_a_diverged_pilot_cannot_win(
 def test_one_cap_holds_for_all_pilots_across_commands(twin, tmp_path):
     trainer, report = Scripted(twin, {1: 3.1, 2: 3.0, 4: 2.9}), tmp_path / "report.html"
     outcome = Sweep(pilots_of("1,2,4"), trainer, 2.5).run(report)
-    assert "the sweep has spent $2.00 of $2.50" in str(outcome.stopped_by)
+    assert "$2.00 of $2.50 is spent" in str(outcome.stopped_by)
     assert "2 of its 3 pilots" in str(outcome) and "So far" in str(outcome)
     assert not outcome.is_complete and "same command" not in str(outcome)
     outcome = Sweep(pilots_of("1,2,4"), trainer, 10).run(report)
