@@ -11,8 +11,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from benchmarks.reporting import memory_bytes, parser, reset_peak_memory, show
 from clanker.data.options import PrepOptions
 from clanker.devices.probe import Gpus
@@ -26,11 +24,11 @@ from clanker.runs.request import SessionRequest
 from clanker.sizes import SIZES
 from clanker.storage.records import CheckpointRecord
 from clanker.storage.run import RunFolder
-from clanker.training.assembly import build_engine
+from clanker.training.engines.pytorch.engine import build_engine
 from clanker.training.ranks import Ranks
 from clanker.training.saver import Saver
 
-_ON_CPU = (SessionOptions(), torch.device("cpu"), Ranks())
+_ON_CPU = (SessionOptions(), "cpu", Ranks())
 
 
 def new_run(scratch: Path, size: str) -> OpenRun:
@@ -44,10 +42,10 @@ def new_run(scratch: Path, size: str) -> OpenRun:
 
 
 def measure_saves(run: OpenRun) -> dict[str, Any]:
-    """The first save also has to allocate its copy."""
+    """The first save also has to touch the pages of its copy."""
     engine = build_engine(run, *_ON_CPU)
-    saver, lineage, results = Saver(run, engine.state(), b"{}", None), run.head, {}
-    state_bytes = engine.state().size_bytes
+    saver, lineage, results = Saver(run, engine, b"{}", None), run.head, {}
+    state_bytes = sum(tensor.nbytes for _, tensor in engine.state())
     reset_peak_memory()
     before = memory_bytes("VmRSS")
     for step, name in enumerate(("first_save", "save"), start=1):

@@ -24,14 +24,14 @@ from benchmarks.reporting import machine, parser
 from benchmarks.workload import NAMES, Workload
 from clanker.devices import kernel_choice
 from clanker.devices.cards import card_named
-from clanker.devices.kernel_check import KernelCheck, random_network
 from clanker.devices.probe import probe
-from clanker.model import Batch
+from clanker.model import Batch, random_network
 from clanker.recipe.costs import batch_flops
 from clanker.recipe.memory import Memory
 from clanker.recipe.schema import Stage
 from clanker.sizes import SIZES
-from clanker.training.engine import Engine
+from clanker.training.engines.pytorch.engine import TorchEngine
+from clanker.training.engines.pytorch.kernel_check import KernelCheck
 
 Figures = dict[str, Any]
 Job = Callable[[Workload, torch.device], Iterator[Figures]]
@@ -48,7 +48,7 @@ def ours(work: Workload, device: torch.device) -> Iterator[Figures]:
     check = KernelCheck(work.config, device)
     wanted = kernel_choice.fastest_kernels(major, precision, compiled=device.type == "cuda")
     network = random_network(work.config, device, wanted.dtype)
-    engine = Engine(network, recipe, check.available(wanted, major), check=check)
+    engine = TorchEngine(network, recipe, check.available(wanted, major), check=check)
     for stage in sorted(recipe.stages, key=lambda stage: stage != work.main_stage):
         shape, batches = recipe.step_shape(stage), work.batches(stage, 1 + _TIMED_STEPS)
         step = partial(engine.step, shape=shape, lr_scale=_LR_SCALE, updates_before=0)

@@ -19,7 +19,7 @@ from clanker.recipe.costs import batch_flops
 from clanker.recipe.kinds import objective_of
 from clanker.recipe.schema import Recipe
 from clanker.training.batches import Batches
-from clanker.training.engine import Engine
+from clanker.training.engines.pytorch.engine import TorchEngine
 from clanker.weights.loading import network_config
 
 CPU = torch.device("cpu")
@@ -64,7 +64,7 @@ class Trial:
 
     recipe: Recipe
     stream: TokenStream
-    engine: Engine
+    engine: TorchEngine
     eot_id: int
     steps: int | None = None
     flops: float = 0.0
@@ -87,7 +87,7 @@ class Trial:
         """`ids` are the vocabulary's size, the mask token and end-of-text."""
         network = Network.empty(network_config(recipe.model, *ids[:2]), CPU)
         initialize(network, recipe.optimizer.init, recipe.seed)
-        return cls(recipe, stream, Engine(network, recipe, kernels), ids[2], steps, flops)
+        return cls(recipe, stream, TorchEngine(network, recipe, kernels), ids[2], steps, flops)
 
     @property
     def progress(self) -> float:
@@ -109,5 +109,5 @@ class Trial:
             self.step, self.rows = self.step + 1, self.rows + shape.rows
             self.cpu_seconds_spent += time.process_time() - began
             self.flops_spent += batch_flops(recipe, config.vocab_size, batch)
-            self.engine.network.sharpen(recipe.sharpening(progress, self.progress))
+            self.engine.sharpen(recipe.sharpening(progress, self.progress))
         return self.engine.network

@@ -12,7 +12,7 @@ from .decode.queries import Answer, Decoder, Draw, Layout, Prefill, Query
 from .decode.runner import Runner, Task
 from .decode.sequence import Decoding, Sampling
 from .flash import has_flash_3, use_flash_3
-from .initialization import initialize, initialize_adapter
+from .initialization import initialize, initialize_adapter, random_network
 from .kernels import Kernels
 from .masking import Masking
 from .network import Network, is_adapter_weight
@@ -57,6 +57,7 @@ __all__ = [
     "initialize",
     "initialize_adapter",
     "is_adapter_weight",
+    "random_network",
     "span_attention",
     "stretch_positions",
     "use_flash_3",

@@ -27,12 +27,12 @@ class NoisyStream:
     targets: Tensor  # [scored]
     weights: Tensor  # [scored], float64
     distilled: Tensor | None = None  # [scored]: the clean stream's share of each target
-    room: float = 1.0  # the length that compiled code takes it at, over the clean stream's
+    capacity: float = 1.0  # its padded length in compiled code, over the clean stream's
 
     def padding(self, clean_count: int) -> int:
-        """The tokens that fill its room, in whole blocks."""
+        """The tokens that fill its capacity, in whole blocks."""
         block_len = self.layout.block_len
-        blocks = max(int(self.room * clean_count) // block_len, len(self.tokens), 1)
+        blocks = max(int(self.capacity * clean_count) // block_len, len(self.tokens), 1)
         return (blocks - len(self.tokens)) * block_len
 
     def part(self, start: int, stop: int, spans: Spans) -> "NoisyStream":
@@ -54,7 +54,7 @@ class NoisyStream:
         scored, targets, weights = map(move, (self.scored, self.targets, self.weights))
         distilled = None if self.distilled is None else move(self.distilled)
         tokens, layout = move(self.tokens), self.layout.map(move)
-        return NoisyStream(tokens, layout, scored, targets, weights, distilled, self.room)
+        return NoisyStream(tokens, layout, scored, targets, weights, distilled, self.capacity)
 
 
 @dataclass(frozen=True)
@@ -98,21 +98,21 @@ class Batch:
         """The noisy stream's length, over the clean one's."""
         return self.noisy.tokens.numel() / len(self.tokens) if self.noisy else 0.0
 
-    def with_room(self, room: float) -> "Batch":
-        """The same batch with that room for its noisy stream, less the blocks that overflow it."""
+    def with_capacity(self, capacity: float) -> "Batch":
+        """The same batch with that capacity for its noisy stream, less the blocks beyond it."""
         if (noisy := self.noisy) is None:
             return self
-        if self.noisy_share > room:
-            kept = int(room * len(self.tokens)) // noisy.layout.block_len
+        if self.noisy_share > capacity:
+            kept = int(capacity * len(self.tokens)) // noisy.layout.block_len
             noisy = noisy.part(0, int(noisy.layout.starts[kept]), self.spans)
-        return replace(self, noisy=replace(noisy, room=room))
+        return replace(self, noisy=replace(noisy, capacity=capacity))
 
     def scaled(self, factor: float) -> "Batch":
         """The same batch with its loss multiplied by `factor`."""
         noisy = self.noisy and replace(self.noisy, weights=self.noisy.weights * factor)
         return replace(self, weights=self.weights * factor, noisy=noisy)
 
-    def costliest(self, target: int) -> "Batch":
+    def worst_case_for_memory(self, target: int) -> "Batch":
         """A batch of this shape that scores every position of its streams, each with no weight."""
 
         def everywhere(count: int) -> tuple[Tensor, Tensor, Tensor]:

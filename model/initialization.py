@@ -1,6 +1,6 @@
-"""The weights that a run starts from.
+"""The weights that a run starts from, and those that kernels are checked with.
 
-They are drawn on the CPU, so that every device and rank starts from the same ones.
+A run's are drawn on the CPU, so that every device and rank starts from the same ones.
 """
 
 import math
@@ -45,6 +45,19 @@ def initialize_adapter(network: Network, seed: int) -> Network:
             weight.copy_(network.embed_tokens.weight.mean(dim=0))
         elif is_adapter_weight(name):
             weight.zero_()
+    return network
+
+
+def random_network(
+    config: NetworkConfig, device: torch.device, dtype: torch.dtype = torch.float32
+) -> Network:
+    """Weights of a working scale everywhere. A run's own start has zeros, which hide errors."""
+    network = Network.to_train(config, device, dtype)
+    generator = torch.Generator(device).manual_seed(0)
+    with torch.no_grad():
+        for weight in network.parameters():
+            mean, std = (1.0, 0.2) if weight.ndim == 1 else (0.0, weight.shape[1] ** -0.5)
+            weight.copy_(weight.float().normal_(mean, std, generator=generator))
     return network
 
 

@@ -18,9 +18,11 @@ def stretch_positions(
     tokens keeps its positions.
     """
     lengths = torch.tensor(spans.lengths)
-    lots = torch.rand(2, len(lengths), _SKIPS, generator=generator, dtype=torch.float64)
-    places = 1 + (lots[0] * (lengths[:, None] - 1)).long()
-    shifts = (lots[1] * (stretch - 1) * lengths[:, None]).long() * (lengths[:, None] >= shortest)
+    uniform_draws = torch.rand(2, len(lengths), _SKIPS, generator=generator, dtype=torch.float64)
+    places = 1 + (uniform_draws[0] * (lengths[:, None] - 1)).long()
+    shifts = (uniform_draws[1] * (stretch - 1) * lengths[:, None]).long() * (
+        lengths[:, None] >= shortest
+    )
     places, shifts = (x.sort().values.repeat_interleave(lengths, dim=0) for x in (places, shifts))
     passed = spans.positions[:, None] >= places
     return replace(spans, positions=spans.positions + (shifts * passed).amax(dim=1))

@@ -73,8 +73,11 @@ def test_a_package_imports_only_from_rows_below_its_own():
 @pytest.mark.parametrize(
     ("module", "source"),
     [
-        ("clanker.storage.run", "def f():\n    from clanker.training.engine import Engine"),
-        ("clanker.storage.run", "import clanker.training.engine"),
+        (
+            "clanker.storage.run",
+            "def f():\n    from clanker.training.engines.pytorch.engine import TorchEngine",
+        ),
+        ("clanker.storage.run", "import clanker.training.engines.pytorch.engine"),
         ("clanker.log", "from clanker import training"),
         ("clanker.model.objectives.base", "from ...training import engine"),
     ],

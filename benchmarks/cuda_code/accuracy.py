@@ -23,9 +23,8 @@ from benchmarks.cuda_code.interpreter import Interpreter
 from benchmarks.flash_stand_in import flash_on_cpu
 from benchmarks.rounding import ProductsInFp32, attention_in_fp32
 from benchmarks.workload import Workload
-from clanker.devices.kernel_check import random_network
 from clanker.devices.kernel_choice import fastest_kernels
-from clanker.model import Kernels, Network, Spans
+from clanker.model import Kernels, Network, Spans, random_network
 
 CPU = torch.device("cpu")
 # From 4,096 tokens on, inductor sums a norm's two gradients in one kernel, as it does in training.

@@ -14,7 +14,7 @@ from benchmarks.workload import Workload
 from clanker.devices.kernel_choice import fastest_kernels
 from clanker.model import Kernels, Network
 from clanker.recipe.memory import Memory, MicroBatching
-from clanker.training.engine import Engine
+from clanker.training.engines.pytorch.engine import TorchEngine
 
 META = torch.device("meta")
 
@@ -84,9 +84,9 @@ def _block_traffic(work: Workload, kernels: Kernels, fit: MicroBatching, ledger:
     return (moved[0] - moved[1]) * shape.rows / fit.rows
 
 
-def _engine(work: Workload, kernels: Kernels, fit: MicroBatching) -> Engine:
+def _engine(work: Workload, kernels: Kernels, fit: MicroBatching) -> TorchEngine:
     network = Network.to_train(work.config, META, kernels.dtype)
     shape = work.recipe.step_shape(work.main_stage)
-    engine = Engine(network, work.recipe, replace(kernels, recompute=fit.recompute))
+    engine = TorchEngine(network, work.recipe, replace(kernels, recompute=fit.recompute))
     engine.fits[shape.rows, shape.row_len] = fit
     return engine

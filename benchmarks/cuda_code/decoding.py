@@ -25,7 +25,6 @@ from benchmarks.cuda_code.fake_card import FakeCard, pretend
 from benchmarks.cuda_code.interpreter import Interpreter
 from benchmarks.graph_stand_in import SYNCING, RecordedGraph, graphs_on_cpu
 from clanker.devices.decoding_check import checked_runner
-from clanker.devices.kernel_check import random_network
 from clanker.model import (
     BlockDiffusion,
     Decoding,
@@ -37,6 +36,7 @@ from clanker.model import (
     Runner,
     Sampling,
     Task,
+    random_network,
 )
 
 CPU = torch.device("cpu")

@@ -18,7 +18,6 @@ from benchmarks.flash_stand_in import flash_on_cpu
 from benchmarks.graph_stand_in import graphs_on_cpu
 from benchmarks.rounding import ProductsInFp32
 from clanker.data.folder import DataFolder
-from clanker.devices.kernel_check import KernelCheck
 from clanker.devices.kernel_choice import fastest_kernels
 from clanker.model import Kernels, Network, Objective, Runner, Sampling, initialize
 from clanker.recipe.kinds import objective_of
@@ -26,7 +25,8 @@ from clanker.recipe.options import RecipeOptions
 from clanker.recipe.resolve import new_recipe
 from clanker.recipe.schema import Recipe
 from clanker.training.batches import Batches
-from clanker.training.engine import Engine
+from clanker.training.engines.pytorch.engine import TorchEngine
+from clanker.training.engines.pytorch.kernel_check import KernelCheck
 from clanker.weights.loading import network_config
 
 CPU = torch.device("cpu")
@@ -90,7 +90,7 @@ def train_narrow(recipe_name: str, data: DataFolder, kernels: Kernels) -> Traine
     recipe, meta = new_recipe(replace(_NARROW, recipe=recipe_name)), data.meta
     config = network_config(recipe.model, meta.vocab_size, meta.mask_id)
     network = initialize(Network.empty(config, CPU), recipe.optimizer.init, recipe.seed)
-    engine = Engine(network, recipe, kernels, check=KernelCheck(config, CPU))
+    engine = TorchEngine(network, recipe, kernels, check=KernelCheck(config, CPU))
     batches = Batches(recipe, data.stream("train"), meta.mask_id, meta.eot_id)
     for shape, stage in {recipe.step_shape(stage): stage for stage in recipe.stages}.items():
         engine.rehearse(batches.draw(stage, 0, 0), shape)

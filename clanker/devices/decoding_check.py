@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 from clanker.devices.fallbacks import describe_fallback
-from clanker.devices.kernel_check import random_network
 from clanker.devices.toolchain import missing_build_tools
 from clanker.errors import summary_of
 from clanker.log import log
@@ -27,6 +26,7 @@ from clanker.model import (
     Runner,
     Sampling,
     Task,
+    random_network,
 )
 
 _VOCAB_SIZE = 8192  # the head is not compiled, so its size does not matter

@@ -1,4 +1,4 @@
-"""The precision and the kernels that a device is fastest with. kernel_check.py tries them."""
+"""The precision and the kernels that a device is fastest with. The engine checks them first."""
 
 import os
 import sys

@@ -31,8 +31,8 @@ _SUPERVISED_VARIABLE = "_CLANKER_SUPERVISED"
 
 def train(request: SessionRequest, on_step: OnStep | None = None) -> int:
     """Returns the exit code. Rank 0 opens the run and ends the session, and calls `on_step`."""
-    ranks = Ranks.from_environment()
-    cuda = request.options.session.device != "cpu" and request.gpus.count > 0
+    ranks, options = Ranks.from_environment(), request.options.session
+    cuda = options.device != "cpu" and request.gpus.count > 0
     if cuda and ranks.local_rank >= request.gpus.count:
         raise UsageError(f"This machine has more ranks than its {request.gpus.count} GPUs.")
     if not ranks.leads:
@@ -44,7 +44,7 @@ def train(request: SessionRequest, on_step: OnStep | None = None) -> int:
             if ranks.leads:
                 stack.enter_context(holding(request, ranks.count))
                 opened = open_run(request, ranks.count)
-        run: OpenRun = ranks.from_rank(0, opened)
+        run: OpenRun = ranks.from_leader(opened)
         supervisor.time_box.deadline = min(request.deadline, run.deadline)
         if ranks.leads:
             ending = Ending(run, request.options.mirror, supervisor.time_box)
@@ -54,12 +54,12 @@ def train(request: SessionRequest, on_step: OnStep | None = None) -> int:
             reason = "finished"
             if run.has_work:
                 with ranks.failing_together():
-                    choose_device(run.recipe.size, request.options.session.device, request.gpus)
+                    device_type = choose_device(run.recipe.size, options.device, request.gpus)
                     data = _verified_data(run, request)
-                from clanker.training.assembly import Setting, run_session  # this loads torch
+                from clanker.training.assembly import SessionContext, run_session  # loads torch
 
-                setting = Setting(request.options, ranks.device(cuda), ranks, supervisor, on_step)
-                reason = run_session(run, data, setting, ending, stack)
+                context = SessionContext(options, device_type, ranks, supervisor, on_step)
+                reason = run_session(run, data, context, ending, stack)
         except (Exception, KeyboardInterrupt) as error:
             supervisor.begin_ending()
             if ending:

@@ -6,7 +6,7 @@ only where it is used, so that one rank can refuse a command without waiting for
 
 import os
 import signal
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -16,7 +16,7 @@ from clanker.errors import ClankerError, UsageError
 from clanker.processes import RENDEZVOUS_VARIABLE
 
 if TYPE_CHECKING:
-    import torch
+    import numpy as np
 
 _TIMEOUT = timedelta(hours=3)  # for rank 0 to download; the supervisor notices a hung rank
 
@@ -37,11 +37,6 @@ class Ranks:
     @property
     def leads(self) -> bool:
         return self.rank == 0
-
-    def device(self, cuda: bool) -> "torch.device":
-        import torch
-
-        return torch.device("cuda", self.local_rank) if cuda else torch.device("cpu")
 
     @contextmanager
     def joined(self, cuda: bool) -> Iterator[None]:
@@ -95,28 +90,23 @@ class Ranks:
         start = self.rank * each + min(self.rank, extra)
         return range(start, start + each + (self.rank < extra))
 
-    def gather(self, values: "Sequence[float] | torch.Tensor") -> "torch.Tensor":
-        """Every rank's values, [ranks, values], on the host and alike on every rank."""
-        import torch
+    def gather(self, values: "Sequence[float] | np.ndarray") -> "np.ndarray":
+        """Every rank's values, as [ranks, values], alike on every rank."""
+        import numpy as np
 
-        table = torch.zeros(self.count, len(values), dtype=torch.float64)
-        table[self.rank] = torch.as_tensor(values, dtype=torch.float64)
+        table = np.zeros((self.count, len(values)))
+        table[self.rank] = values
         if self.count > 1:
-            torch.distributed.all_reduce(table)
+            import torch
+
+            torch.distributed.all_reduce(torch.from_numpy(table))
         return table
 
-    def from_rank(self, rank: int, value: Any) -> Any:
-        """That rank's `value`, on every rank."""
+    def from_leader(self, value: Any) -> Any:
+        """Rank 0's `value`, on every rank."""
         values = [value]
         if self.count > 1:
             import torch
 
-            torch.distributed.broadcast_object_list(values, rank, device=torch.device("cpu"))
+            torch.distributed.broadcast_object_list(values, 0, device=torch.device("cpu"))
         return values[0]
-
-    def copy_from_leader(self, tensors: Iterable["torch.Tensor"]) -> None:
-        if self.count > 1:
-            import torch
-
-            for tensor in tensors:
-                torch.distributed.broadcast(tensor, 0)

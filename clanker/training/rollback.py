@@ -4,7 +4,6 @@ That checkpoint gets a new manifest, which records the rollback and the rows to 
 atomic write thus makes it the newest, and a kill before that write only repeats the divergence.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from clanker.log import log
@@ -12,21 +11,17 @@ from clanker.mirror.history import open_history
 from clanker.mirror.options import NO_MIRROR, MirrorOptions
 from clanker.recipe.budget import BudgetSchedule, Counters
 from clanker.runs.health import usual_loss
-from clanker.runs.opening import OpenRun
+from clanker.runs.opening import OpenRun, open_source
 from clanker.storage.checkpoint import Checkpoint
 from clanker.storage.records import CheckpointRecord, Rollback
+from clanker.training.engines.base import Engine
 from clanker.training.saver import Saver
-from clanker.training.state import TrainingState
 
 
 def roll_back(
-    run: OpenRun,
-    diverged: CheckpointRecord,
-    state: TrainingState,
-    saver: Saver,
-    initialize: Callable[[], None],
+    run: OpenRun, diverged: CheckpointRecord, engine: Engine, saver: Saver
 ) -> CheckpointRecord:
-    """Restore `state`, and return the record to go on from. `diverged` describes the present."""
+    """Restore the state, and return the record to go on from. `diverged` describes the present."""
     losses = diverged.loss_history
     assert losses is not None and losses.suspect_since is not None
     saver.wait()
@@ -53,10 +48,10 @@ def roll_back(
         validation_due=False,
     )
     if good:
-        state.restore(good)
+        engine.load(good, None)
         saver.adopt(Checkpoint.commit(good.path, record))
     else:
-        initialize()
+        engine.load(None, run.source or open_source(run.record))
         saver.save(record)
         saver.wait()
     going_on = " It goes on with half the learning rate, past the rows that did it."

@@ -1,7 +1,6 @@
 """Checkpoints written in the background, from one copy of the state in host memory."""
 
 import dataclasses
-import math
 import shutil
 import time
 from collections.abc import Callable
@@ -18,6 +17,7 @@ from clanker.errors import ClankerError
 from clanker.log import format_bytes, log
 from clanker.manifest import record_file
 from clanker.mirror.uploader import Uploader
+from clanker.recipe.costs import state_bytes
 from clanker.recipe.files import encode_recipe
 from clanker.runs.opening import OpenRun
 from clanker.storage.checkpoint import (
@@ -29,31 +29,26 @@ from clanker.storage.checkpoint import (
 from clanker.storage.receiving import INCOMING_FOLDER
 from clanker.storage.records import CheckpointRecord
 from clanker.storage.retention import Pruner
-from clanker.storage.tensors import sha256_of_tensors
-from clanker.training.state import TrainingState
+from clanker.training.engines.base import Engine, Snapshot
 
 _ASSUMED_BYTES_PER_SECOND = 50e6  # until a save has been timed
 
 
 class Saver:
     def __init__(
-        self,
-        run: OpenRun,
-        state: TrainingState,
-        tokenizer: bytes,
-        uploader: Uploader | None,
+        self, run: OpenRun, engine: Engine, tokenizer: bytes, uploader: Uploader | None
     ) -> None:
-        self._run, self._state, self._uploader = run, state, uploader
+        self._run, self._engine, self._uploader = run, engine, uploader
         self._small_files = {TOKENIZER_FILE: tokenizer, RECIPE_FILE: encode_recipe(run.recipe)}
         if (chat := run.record.data.chat) is not None:
             self._small_files[CHAT_FILE] = chat.to_bytes()
-        self._copy = state.empty_on_host()
+        self._size_bytes = state_bytes(run.recipe, run.record.data.vocab_size)
         self._pool = ThreadPoolExecutor(1, "checkpoint")
         self._jobs: list[Future[None]] = []
         self._pruner = Pruner(run.folder, {run.checkpoint.record.id} if run.checkpoint else set())
         self._frees_first = run.low_disk and uploader is not None
         self.newest = run.checkpoint
-        self.seconds = state.size_bytes / _ASSUMED_BYTES_PER_SECOND
+        self.seconds = self._size_bytes / _ASSUMED_BYTES_PER_SECOND
 
     @property
     def is_writing(self) -> bool:
@@ -73,8 +68,7 @@ class Saver:
         """Returns once the state is copied. The record's files and hash are filled in later."""
         self.wait()
         began = time.monotonic()
-        self._state.copy_to(self._copy)
-        self._submit(self._write, record, began)
+        self._submit(self._write, record, self._engine.snapshot(), began)
 
     def note_validation(self, step: int, nelbo: float) -> None:
         self._submit(self._keep_if_best, step, nelbo)
@@ -113,16 +107,15 @@ class Saver:
     def _submit(self, job: Callable[..., None], *arguments: Any) -> None:
         self._jobs.append(self._pool.submit(job, *arguments))
 
-    def _write(self, record: CheckpointRecord, began: float) -> None:
+    def _write(self, record: CheckpointRecord, snapshot: Snapshot, began: float) -> None:
         step = record.counters.step
-        for name, tensor in self._copy:
-            if not all(math.isfinite(extreme) for extreme in tensor.aminmax()):
-                raise ClankerError(f"At step {step}, {name} is not finite, so it was not saved.")
+        if name := snapshot.first_not_finite():
+            raise ClankerError(f"At step {step}, {name} is not finite, so it was not saved.")
         if self._frees_first:
             self._free_space()
         while True:
             try:
-                self.adopt(self._write_files(record))
+                self.adopt(self._write_files(record, snapshot))
                 break
             except (OSError, SafetensorError) as error:
                 if not is_disk_full(error):
@@ -134,16 +127,16 @@ class Saver:
                 self._frees_first = True
         self.seconds = time.monotonic() - began
 
-    def _write_files(self, record: CheckpointRecord) -> Checkpoint:
+    def _write_files(self, record: CheckpointRecord, snapshot: Snapshot) -> Checkpoint:
         path = self._run.folder.folder_for(record.counters.step)
         self._run.folder.keep_if_finished(path)
         try:
             begin_checkpoint(path)
             for name, content in self._small_files.items():
                 (path / name).write_bytes(content)
-            names = [*self._small_files, *self._copy.write(path)]
+            names = [*self._small_files, *snapshot.write(path)]
             with ThreadPoolExecutor(4) as pool:
-                digest = pool.submit(sha256_of_tensors, self._copy.weights)
+                digest = pool.submit(snapshot.weights_sha256)
                 records = pool.map(record_file, [path / name for name in names])
                 files = dict(zip(names, records, strict=True))
             record = dataclasses.replace(record, files=files, weights_sha256=digest.result())
@@ -166,7 +159,7 @@ class Saver:
         where = f"step {self.newest.step}" if self.newest else "the start"
         return (
             f"Step {step} could not be saved: the disk is full. Free "
-            f"{format_bytes(2 * self._state.size_bytes)} or more at {self._run.folder.path}, and "
+            f"{format_bytes(2 * self._size_bytes)} or more at {self._run.folder.path}, and "
             f"run the same command to go on from {where}."
         )
 

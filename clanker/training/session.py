@@ -19,7 +19,7 @@ from clanker.runs.opening import OpenRun
 from clanker.runs.options import SessionOptions
 from clanker.storage.records import MOST_RETRIES, CheckpointRecord
 from clanker.training.batches import Batches
-from clanker.training.engine import Engine
+from clanker.training.engines.base import Engine
 from clanker.training.ranks import Ranks
 from clanker.training.rollback import roll_back
 from clanker.training.saver import Saver
@@ -42,7 +42,6 @@ class LeaderServices:
     reporter: Reporter
     uploader: Uploader | None
     ending_seconds: Callable[[], float]  # after the last save: the upload, and the trackers
-    start_over: Callable[[], None]  # sets the state to that of step 0
 
 
 @dataclass
@@ -127,7 +126,7 @@ class Session:
             skipped_steps=counters.skipped_steps + outcome.skipped,
         )
         if not outcome.skipped:
-            self.engine.network.sharpen(self.run.recipe.sharpening(progress, self.progress))
+            self.engine.sharpen(self.run.recipe.sharpening(progress, self.progress))
         self._observe(math.nan if outcome.skipped else float(losses.sum()), self.counters.step)
         self._decay_begins |= progress < self.run.recipe.schedule.branch_point <= self.progress
         self._note_what_is_due()
@@ -149,7 +148,8 @@ class Session:
                 skipped=outcome.skipped,
             )
             flops = batch_flops(self.run.recipe, self.run.record.data.vocab_size, batch)
-            self.leader.reporter.step(report, flops, self.counters, self.engine.fallbacks)
+            memory_bytes, fallbacks = self.engine.peak_memory_bytes(), self.engine.fallbacks
+            self.leader.reporter.step(report, flops, memory_bytes, self.counters, fallbacks)
         self._skipped_in_a_row = self._skipped_in_a_row + 1 if outcome.skipped else 0
         if self._skipped_in_a_row >= MOST_SKIPPED_IN_A_ROW:
             raise ClankerError(
@@ -188,12 +188,10 @@ class Session:
         self._expect("The rollback", slow=True)
         record, self._is_whole = None, False
         if leader := self.leader:
-            record = roll_back(
-                self.run, self._next_record(), self.engine.state(), leader.saver, leader.start_over
-            )
+            record = roll_back(self.run, self._next_record(), self.engine, leader.saver)
             leader.reporter.rewind(record.counters, record.progress)
-        record = self.ranks.from_rank(0, record)
-        self.ranks.copy_from_leader(tensor for _, tensor in self.engine.state())
+        record = self.ranks.from_leader(record)
+        self.engine.synchronize()
         self._go_on_from(record, record.pace)
 
     def _reason_to_stop(self) -> str | None:
@@ -203,7 +201,7 @@ class Session:
             failed |= refused or self.leader.saver.has_failed
         asked = self.leader is not None and self.leader.reporter.stop_requested
         mine = [failed, self.time_box.signal, not self._has_room(), asked]
-        failed, number, late, asked = self.ranks.gather(mine).amax(dim=0).tolist()
+        failed, number, late, asked = self.ranks.gather(mine).max(axis=0).tolist()
         if number and not self.time_box.signal:
             self.time_box.on_signal(int(number))
         at_step = self.counters.step >= (self.options.stop_at_step or math.inf)

@@ -1,7 +1,6 @@
 """Validation during training. It never changes the weights, and its failure loses nothing."""
 
 import time
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -12,13 +11,14 @@ from clanker.data.chat_encoder import stop_ids_of
 from clanker.data.folder import DataFolder
 from clanker.data.tokenizer import Tokenizer
 from clanker.errors import summary_of
-from clanker.evaluation.bound import EvalSet, token_losses
+from clanker.evaluation.bound import EvalSet
 from clanker.inference.generation import Generator, Request
 from clanker.inference.options import SamplingOptions
 from clanker.log import log
-from clanker.model import Kernels, Network, Objective, Runner
+from clanker.model import Objective
 from clanker.recipe.kinds import objective_of
 from clanker.recipe.schema import Recipe, Stage
+from clanker.training.engines.base import Engine
 from clanker.training.ranks import Ranks
 
 _SPANS = 64
@@ -29,11 +29,8 @@ _SAMPLE_TOKENS = 32
 
 
 class Validator:
-    def __init__(
-        self, network: Network, kernels: Kernels, data: DataFolder, recipe: Recipe, ranks: Ranks
-    ) -> None:
-        self._network, self._data, self._recipe, self._ranks = network, data, recipe, ranks
-        self._kernels = replace(kernels, compiler=None, recompute=False)
+    def __init__(self, engine: Engine, data: DataFolder, recipe: Recipe, ranks: Ranks) -> None:
+        self._engine, self._data, self._recipe, self._ranks = engine, data, recipe, ranks
         self._eval_sets: dict[Objective, EvalSet] = {}
         self.tokens = max(_SPANS * recipe.seq_len, _FEWEST_TOKENS)
         self.seconds: float | None = None
@@ -41,13 +38,12 @@ class Validator:
     def measure(self, stage: Stage) -> dict[str, Any] | None:
         """On all ranks together. A stage before the run's own objective has no bound to report."""
         began, eval_set = time.monotonic(), self._eval_set(stage)
-        batch = eval_set.scoring.batch
         try:
-            losses = token_losses(self._network, self._kernels, batch, self._ranks.share_of)
+            mine = self._engine.validate(eval_set.scoring.batch)
         except Exception as error:
             log.warning("Validation failed (%s). Training goes on.", summary_of(error))
-            losses = torch.full_like(eval_set.scoring.bound_weights, torch.nan)
-        losses = self._ranks.gather(losses).sum(dim=0)
+            mine = np.full(len(eval_set.scoring.bound_weights), np.nan)
+        losses = torch.from_numpy(self._ranks.gather(mine).sum(axis=0))
         self.seconds = time.monotonic() - began
         if not losses.isfinite().all():
             return None
@@ -74,9 +70,8 @@ class Validator:
             prompts.append(spans.tokens[start : start + length].tolist())
         objective, context = self._objective(stage), self._recipe.seq_len
         try:
-            runner = Runner(self._network, self._kernels)
             stop_ids = stop_ids_of(self._data.meta.chat, tokenizer)
-            generator = Generator(runner, stage.kind, objective, tokenizer, context)
+            generator = Generator(self._engine.runner(), stage.kind, objective, tokenizer, context)
             requests = [Request((ids, _SAMPLE_TOKENS), stop_ids) for ids in prompts]
             samples = generator.run(
                 requests, SamplingOptions("ancestral", steps=_SAMPLE_TOKENS // 2)

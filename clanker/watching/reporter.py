@@ -14,7 +14,6 @@ import torch
 from clanker import _CHECKOUT, __version__
 from clanker.devices.cards import card_named
 from clanker.devices.fallbacks import Fallbacks
-from clanker.devices.kernel_choice import peak_memory_bytes
 from clanker.log import format_bytes, format_duration, log, redact
 from clanker.recipe.budget import Counters
 from clanker.runs.opening import OpenRun
@@ -30,13 +29,13 @@ class Reporter:
         self,
         run: OpenRun,
         options: SessionOptions,
-        device: torch.device,
+        hardware: str,
         ranks: int,
         session_line: Callable[[], str],
         on_step: OnStep | None,
     ) -> None:
         """`session_line` gives the time left, the last save and the mirror."""
-        self._run, self._device = run, device
+        self._run = run
         self._session_line, self._on_step = session_line, on_step
         self._log_every = options.log_every
         self._metrics = MetricsFile(run.folder.path / METRICS_FILE)
@@ -45,8 +44,6 @@ class Reporter:
         self._trackers = Trackers(options.tracker or (), run)
         self._display = _Display()
         self.stop_requested = False
-        cuda = device.type == "cuda"
-        hardware = torch.cuda.get_device_name(device) if cuda else f"{platform.machine()} CPU"
         card = card_named(hardware)
         self._peak_flops = card.peak_tflops * 1e12 * ranks if card else 0.0
         self._metrics.add(
@@ -65,12 +62,17 @@ class Reporter:
         )
 
     def step(
-        self, report: StepReport, flops: float, counters: Counters, fallbacks: Fallbacks
+        self,
+        report: StepReport,
+        flops: float,
+        memory_bytes: int,
+        counters: Counters,
+        fallbacks: Fallbacks,
     ) -> None:
         extras: dict[str, Any] = {"fallbacks": fallbacks} if fallbacks else {}
         if self._peak_flops:
             extras["mfu"] = flops / report.seconds / self._peak_flops
-        extras["memory_bytes"] = peak_memory_bytes(self._device)
+        extras["memory_bytes"] = memory_bytes
         values = {**dataclasses.asdict(report), **extras}
         self._trackers.add(self._metrics.add("step", **values))
         if report.skipped:

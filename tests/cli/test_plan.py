@@ -16,7 +16,7 @@ from clanker.recipe.budget import Budget
 from clanker.recipe.memory import MicroBatching
 from clanker.recipe.options import RecipeOptions
 from clanker.recipe.resolve import new_recipe
-from clanker.training.engine import Engine
+from clanker.training.engines.pytorch.engine import TorchEngine
 from clanker.weights.files import open_without_weights
 from clanker.weights.loading import network_config
 from tests.support.commands import SHAPE, clanker, twin_flags
@@ -98,7 +98,7 @@ def test_the_plan_fits_what_the_trainer_fits(driver_name, major, reported_gib, m
     ):
         recipe = new_recipe(RecipeOptions(size, kind, seq_len=seq_len))
         planned = Plan(recipe, 65_536, Budget("hours", 1), Machine(card), train_tokens=1)
-        engine = Engine(Network.empty(small, torch.device("meta")), recipe, kernels)
+        engine = TorchEngine(Network.empty(small, torch.device("meta")), recipe, kernels)
         engine.device = torch.device("cuda")
         for stage in recipe.stages:
             last_resort = MicroBatching(1, recompute=True)

@@ -24,8 +24,8 @@ from clanker.recipe.costs import batch_flops
 from clanker.recipe.files import read_recipe
 from clanker.recipe.options import RecipeOptions
 from clanker.recipe.resolve import new_recipe
-from clanker.training.engine import Engine
-from clanker.training.optimizer import orthogonalize
+from clanker.training.engines.pytorch.engine import TorchEngine
+from clanker.training.engines.pytorch.optimizer import orthogonalize
 from clanker.weights.loading import network_config
 from tests.support.commands import ROOT
 from tests.support.networks import (
@@ -117,7 +117,9 @@ def test_compiled_code_keeps_the_numbers_with_a_bf16_residual(stand_in):
 
 
 def residual_type(recipe, precision):
-    engine = Engine(small_network(), recipe, kernel_choice.fastest_kernels(None, precision, False))
+    engine = TorchEngine(
+        small_network(), recipe, kernel_choice.fastest_kernels(None, precision, False)
+    )
     seen = []
     engine.network.layers[1].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
     engine.network(random_batch([8]), engine.kernels)
@@ -133,7 +135,10 @@ def test_only_a_new_run_in_bf16_narrows_its_residual():
 
 def test_newton_schulz_runs_in_fp16_on_a_card_without_bf16_and_loses_nothing():
     recipe = new_recipe(RecipeOptions(size="tiny"))
-    assert Engine(small_network(), recipe, Kernels(torch.float16)).optimizer._dtype == torch.float16
+    assert (
+        TorchEngine(small_network(), recipe, Kernels(torch.float16)).optimizer._dtype
+        == torch.float16
+    )
     # Singular values that fall over four decades, at a scale that fp16 cannot hold.
     noise = torch.randn(1, 96, 256, generator=torch.Generator().manual_seed(0))
     gradient = 1e-9 * torch.logspace(0, -4, 96)[:, None] * noise

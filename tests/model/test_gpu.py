@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from clanker.devices import kernel_choice
-from clanker.devices.kernel_check import KernelCheck
-from clanker.devices.pinned import empty_on_host
 from clanker.model import Kernels, dense_attention
+from clanker.training.engines.pytorch.kernel_check import KernelCheck
+from clanker.training.engines.pytorch.pinned import empty_on_host
 from tests.support.commands import clanker
 from tests.support.networks import gradients, random_batch, relative_error, small_network
 from tests.support.runs import logged, status

@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from clanker.devices.kernel_check import KernelCheck
 from clanker.model import BlockDiffusion, Network, is_adapter_weight
 from clanker.recipe.options import RecipeOptions
 from clanker.recipe.resolve import new_recipe
 from clanker.recipe.schema import StepShape
-from clanker.training.engine import Engine
+from clanker.training.engines.pytorch.engine import TorchEngine
+from clanker.training.engines.pytorch.kernel_check import KernelCheck
 from tests.model.test_blocks import DENSE, IDS, batch_of, rows_of
 from tests.model.test_gpu import CUDA, fastest
 from tests.support.networks import gradients, relative_error, small_network
@@ -70,7 +70,7 @@ def test_an_adapter_learns_on_a_narrow_frozen_parent_and_no_step_compiles():
     before = {name: weight.detach().clone() for name, weight in network.named_parameters()}
     recipe = new_recipe(RecipeOptions("tiny", recipe="blocks", seq_len=SHAPE.row_len, batch=2))
     check = KernelCheck(network.config, CUDA)
-    engine = Engine(network, recipe, kernels, micro_batch=2, check=check)
+    engine = TorchEngine(network, recipe, kernels, micro_batch=2, check=check)
     batch = blocks_batch("several answers", 8)
     engine.rehearse(batch, SHAPE)
     with torch.compiler.set_stance("fail_on_recompile"):

@@ -19,7 +19,7 @@ from clanker.recipe.memory import USABLE_SHARE, Memory, MicroBatching
 from clanker.recipe.schema import Shape
 from clanker.runs.options import SessionOptions
 from clanker.storage.tensors import named_weights
-from clanker.training.assembly import build_engine
+from clanker.training.engines.pytorch.engine import build_engine
 from clanker.training.ranks import Ranks
 from clanker.weights import loading
 from tests.support.networks import random_batch
@@ -74,7 +74,7 @@ def test_a_7b_parent_that_is_accepted_for_a_24_gb_card_also_loads_there(monkeypa
     # A network is first outlined on the meta device, which here stands for the card as well.
     monkeypatch.setattr(Network, "__init__", _disable_current_modes()(Network.__init__))
     with Ledger() as ledger:
-        engine = build_engine(run, SessionOptions(precision="bf16"), META, Ranks())
+        engine = build_engine(run, SessionOptions(precision="bf16"), "meta", Ranks())
     held = sum(weight.nbytes for weight in engine.network.parameters())
     assert 14e9 < held < ledger.peak_bytes < memory.peak_bytes(0, fit.recompute)
     assert peak_bytes(work, FLASH, fit, Ledger()) < USABLE_SHARE * card_bytes

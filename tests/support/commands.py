@@ -166,8 +166,8 @@ def before_call(target, body):
     )
 
 
-STEP = "clanker.training.engine:Engine.step"
-WRITE = "clanker.training.state:write_tensors"
+STEP = "clanker.training.engines.pytorch.engine:TorchEngine.step"
+WRITE = "clanker.training.engines.pytorch.state:write_tensors"
 KILL = "os.kill(os.getpid(), signal.SIGKILL)"
 # Saves are written in the background. With this hook none is skipped or cut off by the next step.
 WAIT_FOR_SAVES = before_call(

@@ -20,7 +20,8 @@ SESSION = "clanker.training.session:Session"
 def wreck(condition):
     """A hook whose update wrecks the weights, if `condition` holds of `row` and `step`."""
     return (
-        "import clanker.training.engine as engine\nupdate, now = engine.Engine.step, {}\n"
+        "import clanker.training.engines.pytorch.engine as engine\n"
+        "update, now = engine.TorchEngine.step, {}\n"
         + WAIT_FOR_SAVES
         + before_call(
             f"{SESSION}._step",
@@ -34,7 +35,7 @@ def wreck(condition):
         "        for weight in self.network.parameters():\n"
         "            weight.data.add_(5 * torch.randn(weight.shape, generator=noise))\n"
         "    return outcome\n"
-        "engine.Engine.step = wrecking\n"
+        "engine.TorchEngine.step = wrecking\n"
     )
 
 

@@ -9,8 +9,8 @@ from clanker.recipe.memory import MicroBatching
 from clanker.recipe.options import RecipeOptions
 from clanker.recipe.resolve import new_recipe
 from clanker.recipe.schema import StepShape
-from clanker.training.engine import Engine
-from clanker.training.optimizer import orthogonalize
+from clanker.training.engines.pytorch.engine import TorchEngine
+from clanker.training.engines.pytorch.optimizer import orthogonalize
 from tests.support.networks import gradients, random_batch, relative_error, small_network
 
 RECIPE = new_recipe(RecipeOptions(size="tiny", seq_len=16, batch=8))
@@ -41,9 +41,9 @@ def fail_if(monkeypatch, too_much):
 
 def test_running_out_of_memory_halves_then_recomputes_and_learns_the_same(monkeypatch, caplog):
     kernels = Kernels(torch.float64)
-    _, expected = after_steps(Engine(small_network().double(), RECIPE, kernels))
+    _, expected = after_steps(TorchEngine(small_network().double(), RECIPE, kernels))
     fail_if(monkeypatch, lambda tokens, kernels: tokens > 16 or not kernels.recompute)
-    engine = Engine(small_network().double(), RECIPE, kernels)
+    engine = TorchEngine(small_network().double(), RECIPE, kernels)
     assert relative_error(after_steps(engine)[1], expected) < 1e-8
     assert engine.micro_batching(SHAPE) == MicroBatching(1, recompute=True)
     assert [record.args for record in caplog.records] == [(4,), (2,), (1,), ()]
@@ -52,12 +52,12 @@ def test_running_out_of_memory_halves_then_recomputes_and_learns_the_same(monkey
 def test_a_row_that_never_fits_is_refused_in_the_rehearsal(monkeypatch):
     fail_if(monkeypatch, lambda *_: True)
     with pytest.raises(ClankerError, match="does not fit"):
-        Engine(small_network(), RECIPE, Kernels()).rehearse(random_batch([16] * 8), SHAPE)
+        TorchEngine(small_network(), RECIPE, Kernels()).rehearse(random_batch([16] * 8), SHAPE)
 
 
 def test_fp16_finds_its_loss_scale_without_skipping_a_step():
-    expected, _ = after_steps(Engine(small_network(), RECIPE, Kernels()), 1)
-    engine = Engine(small_network(), RECIPE, Kernels(torch.float16))
+    expected, _ = after_steps(TorchEngine(small_network(), RECIPE, Kernels()), 1)
+    engine = TorchEngine(small_network(), RECIPE, Kernels(torch.float16))
     engine._loss_scale = 2.0**30
     outcome, _ = after_steps(engine, 1)
     assert (outcome.loss, outcome.grad_norm) == pytest.approx(
@@ -67,7 +67,7 @@ def test_fp16_finds_its_loss_scale_without_skipping_a_step():
 
 
 def test_a_step_that_is_not_finite_changes_no_state():
-    engine = Engine(small_network(), RECIPE, Kernels())
+    engine = TorchEngine(small_network(), RECIPE, Kernels())
     after_steps(engine)
     before = [tensor.clone() for _, tensor in engine.state()]
     batch = random_batch([16] * 8)
@@ -78,7 +78,7 @@ def test_a_step_that_is_not_finite_changes_no_state():
 def test_adamw_and_clipping_equal_torchs():
     rates = dict.fromkeys(("matrix_lr", "embedding_lr", "head_lr", "norm_lr"), 0.1)
     settings = replace(RECIPE.optimizer, kind="adamw", weight_decay=0, clip_norm=0.01, **rates)
-    engine = Engine(small_network(), replace(RECIPE, optimizer=settings), Kernels())
+    engine = TorchEngine(small_network(), replace(RECIPE, optimizer=settings), Kernels())
     after_steps(engine, 3)
     plain = small_network()
     optimizer = torch.optim.AdamW(plain.parameters(), 0.01, settings.betas, 1e-10, weight_decay=0)

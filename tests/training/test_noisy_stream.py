@@ -6,13 +6,13 @@ import pytest
 import torch
 
 from benchmarks.flash_stand_in import flash_on_cpu
-from clanker.devices.kernel_check import KernelCheck
 from clanker.model import BlockDiffusion, Kernels, flash_attention
 from clanker.model import kernels as kernels_module
 from clanker.recipe.options import RecipeOptions
 from clanker.recipe.resolve import new_recipe
 from clanker.recipe.schema import StepShape
-from clanker.training.engine import Engine, rooms_for
+from clanker.training.engines.pytorch.engine import TorchEngine, noisy_capacities
+from clanker.training.engines.pytorch.kernel_check import KernelCheck
 from tests.model.test_blocks import IDS, batch_of, rows_of
 from tests.support.networks import CPU, relative_error, small_network
 
@@ -49,9 +49,9 @@ def calls(monkeypatch):
 def test_short_answers_are_not_padded_to_the_row_and_no_step_meets_a_new_shape(calls):
     network = small_network()
     check = KernelCheck(network.config, CPU)
-    Engine(network, RECIPE, COMPILED, check=check).rehearse(answers_of(32), SHAPE)
+    TorchEngine(network, RECIPE, COMPILED, check=check).rehearse(answers_of(32), SHAPE)
     calls.clear()
-    engine = Engine(network, RECIPE, COMPILED, check=check)  # whose shapes are checked already
+    engine = TorchEngine(network, RECIPE, COMPILED, check=check)  # whose shapes are checked already
     engine.rehearse(answers_of(32), SHAPE)
     rehearsed, lengths = set(calls), []
     for answer in (20, 32, 60, 250):
@@ -74,7 +74,7 @@ def test_each_length_goes_through_the_start_up_check(calls, monkeypatch):
 
     monkeypatch.setattr(kernels_module, "_compile", wrong_when_short)
     network = small_network()
-    engine = Engine(network, RECIPE, COMPILED, check=KernelCheck(network.config, CPU))
+    engine = TorchEngine(network, RECIPE, COMPILED, check=KernelCheck(network.config, CPU))
     engine.rehearse(answers_of(32), SHAPE)
     assert list(engine.fallbacks) == ["uncompiled"]
 
@@ -83,7 +83,7 @@ def test_each_length_goes_through_the_start_up_check(calls, monkeypatch):
 def test_the_length_changes_no_gradient(calls, answer):
     results = []
     for kernels in (COMPILED, replace(COMPILED, compiler=None)):
-        engine = Engine(small_network(), RECIPE, kernels)
+        engine = TorchEngine(small_network(), RECIPE, kernels)
         engine.rehearse(answers_of(32), SHAPE)
         engine.loss(answers_of(answer).scaled(256), SHAPE)
         results.append([weight.grad for weight in engine.network.parameters()])
@@ -91,4 +91,4 @@ def test_the_length_changes_no_gradient(calls, answer):
 
 
 def test_plain_text_and_one_stream_compile_one_length():
-    assert rooms_for(0.99) == rooms_for(0.7) == rooms_for(0) == [1.0]
+    assert noisy_capacities(0.99) == noisy_capacities(0.7) == noisy_capacities(0) == [1.0]

@@ -74,7 +74,7 @@ def test_validation_never_changes_the_weights(train, run, twin):
 
 def test_a_failing_validation_loses_nothing(train, run, twin):
     hook = before_call(
-        "clanker.training.validation:token_losses", "raise torch.OutOfMemoryError('no')"
+        "clanker.training.engines.pytorch.engine:token_losses", "raise torch.OutOfMemoryError('no')"
     )
     assert "Validation failed" in clanker(*train, "--val-every", 7, hook=hook).ok().err
     assert status(run).weights_sha256 == status(twin).weights_sha256

@@ -19,7 +19,7 @@ from tests.support.runs import logged, status, steps_on_disk
 PHASES = {
     "start-up": ("clanker.training.assembly:rehearse", 1),
     "step": (STEP, 4),
-    "evaluation": ("clanker.training.validation:token_losses", 1),
+    "evaluation": ("clanker.training.engines.pytorch.engine:token_losses", 1),
     "save": (WRITE, 1),
 }
 

@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from clanker.devices import pinned
-from clanker.devices.pinned import empty_pinned
 from clanker.model import Network
 from clanker.storage.tensors import read_tensors
-from clanker.training.state import TrainingState
+from clanker.training.engines.pytorch import pinned
+from clanker.training.engines.pytorch.pinned import empty_pinned
+from clanker.training.engines.pytorch.state import TrainingState
 from tests.support.networks import small_network
 
 
@@ -24,7 +24,7 @@ def slabs(monkeypatch):
 
 def test_a_state_goes_through_shared_slabs_to_its_files_unchanged(slabs, monkeypatch, tmp_path):
     monkeypatch.setattr(pinned, "_SLAB_BYTES", 8000)  # some weights are larger, and most smaller
-    monkeypatch.setattr("clanker.training.state.empty_on_host", empty_pinned)
+    monkeypatch.setattr("clanker.training.engines.pytorch.state.empty_on_host", empty_pinned)
     weights = small_network().state_dict()
     state = TrainingState(weights, {"odd": torch.arange(3).bfloat16(), "count": torch.tensor(7)})
     state.copy_to(copy := state.empty_on_host())

@@ -14,7 +14,7 @@ _ALIGNMENT = 256
 
 
 def empty_on_host(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Room for a copy of each tensor. It is pinned if they lie on a GPU."""
+    """A buffer for a copy of each tensor. It is pinned if they lie on a GPU."""
     if any(tensor.is_cuda for tensor in tensors):
         try:
             return empty_pinned(tensors)
@@ -28,8 +28,8 @@ def empty_pinned(tensors: Sequence[Tensor]) -> list[Tensor]:
     places = {}
     for index in sorted(range(len(tensors)), key=lambda index: -tensors[index].nbytes):
         size_bytes = -(-tensors[index].nbytes // _ALIGNMENT) * _ALIGNMENT
-        with_room = (n for n, used in enumerate(used_bytes) if used + size_bytes <= _SLAB_BYTES)
-        if (slab := next(with_room, len(used_bytes))) == len(used_bytes):
+        with_space = (n for n, used in enumerate(used_bytes) if used + size_bytes <= _SLAB_BYTES)
+        if (slab := next(with_space, len(used_bytes))) == len(used_bytes):
             used_bytes.append(0)
         places[index] = (slab, used_bytes[slab])
         used_bytes[slab] += size_bytes
@@ -37,8 +37,8 @@ def empty_pinned(tensors: Sequence[Tensor]) -> list[Tensor]:
     copies = []
     for index, tensor in enumerate(tensors):
         slab, start = places[index]
-        room = slabs[slab][start : start + tensor.nbytes]
-        copies.append(room.view(tensor.dtype).view(tensor.shape))
+        buffer = slabs[slab][start : start + tensor.nbytes]
+        copies.append(buffer.view(tensor.dtype).view(tensor.shape))
     return copies
 
 

@@ -1,4 +1,4 @@
-"""One optimizer step, however many micro-batches and ranks it takes.
+"""The `Engine` on PyTorch: one optimizer step, however many micro-batches and ranks it takes.
 
 The host waits for the device once a step. A step that is not finite changes nothing on any rank,
 since they all judge the same summed gradient.
@@ -6,55 +6,53 @@ since they all judge the same summed gradient.
 
 import gc
 import math
+import platform
 from collections.abc import Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from clanker.devices.kernel_check import KernelCheck
+from clanker.devices import kernel_choice
 from clanker.devices.kernel_choice import tf32_products
 from clanker.errors import ClankerError, summary_of
+from clanker.evaluation.bound import token_losses
 from clanker.log import log
-from clanker.model import Batch, Kernels, Network
+from clanker.model import Batch, Kernels, Network, Runner, initialize, initialize_adapter
 from clanker.recipe.memory import Memory, MicroBatching
 from clanker.recipe.schema import Recipe, StepShape
+from clanker.runs.opening import OpenRun
+from clanker.runs.options import SessionOptions
+from clanker.storage.checkpoint import Checkpoint
 from clanker.storage.tensors import named_weights
-from clanker.training.optimizer import Optimizer
+from clanker.training.engines.base import Outcome
+from clanker.training.engines.pytorch.kernel_check import KernelCheck
+from clanker.training.engines.pytorch.optimizer import Optimizer
+from clanker.training.engines.pytorch.state import TrainingState
 from clanker.training.ranks import Ranks
-from clanker.training.state import TrainingState
+from clanker.weights.files import ModelFiles
+from clanker.weights.loading import load_weights, network_config
 
 _CPU_TOKENS = 4096  # more only falls out of the caches
 _FIRST_LOSS_SCALE = 2.0**16
 _LOSS_SCALE_GROWS_AFTER = 200
-_ROOM_MARGINS = (1.25, 2.0)  # over the mean length of the noisy stream
-_ROOM_STEPS = 16
-_LARGEST_SMALL_ROOM = 0.8  # a larger one saves too little to compile for
+_CAPACITY_MARGINS = (1.25, 2.0)  # over the mean length of the noisy stream
+_GRID = 16  # capacities are rounded up to sixteenths
+_MOST_REDUCED = 0.8  # a larger capacity saves too little to compile for
 
 
-@dataclass(frozen=True)
-class Outcome:
-    loss: float  # this rank's part of it
-    grad_norm: float
-
-    @property
-    def skipped(self) -> bool:
-        return not math.isfinite(self.grad_norm)
-
-
-def rooms_for(noisy_share: float) -> list[float]:
+def noisy_capacities(noisy_share: float) -> list[float]:
     """The lengths to compile a noisy stream at, as shares of the clean one's, the largest first.
 
     Only answers are copied into it, so on conversations it is far shorter than the clean one.
     """
-    rooms = {
-        math.ceil(noisy_share * margin * _ROOM_STEPS) / _ROOM_STEPS for margin in _ROOM_MARGINS
-    }
-    return [1.0, *sorted((room for room in rooms if 0 < room <= _LARGEST_SMALL_ROOM), reverse=True)]
+    shares = {math.ceil(noisy_share * margin * _GRID) / _GRID for margin in _CAPACITY_MARGINS}
+    return [1.0, *sorted((share for share in shares if 0 < share <= _MOST_REDUCED), reverse=True)]
 
 
-class Engine:
+class TorchEngine:
     def __init__(
         self,
         network: Network,
@@ -73,16 +71,26 @@ class Engine:
         muon_dtype = kernels.dtype if kernels.dtype.itemsize == 2 else network.head.dtype
         self.optimizer = Optimizer(network, recipe.optimizer, ranks, muon_dtype)
         self.fits: dict[tuple[int, int], MicroBatching] = {}
-        self._rooms: dict[StepShape, list[float]] = {}
+        self._capacities: dict[StepShape, list[float]] = {}
         self._loss_scale = _FIRST_LOSS_SCALE if kernels.dtype == torch.float16 else 1.0
         self._parallel: torch.nn.parallel.DistributedDataParallel | None = None
+        self._host_copy: TrainingState | None = None
         self._trainable = [weight for weight in network.parameters() if weight.requires_grad]
         for weight in self._trainable:  # from the start, so that a rehearsal meets the peak
             weight.grad = torch.zeros_like(weight)
 
     @property
+    def hardware(self) -> str:
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_name(self.device)
+        return f"{platform.machine()} CPU"
+
+    @property
+    def is_compiled(self) -> bool:
+        return self.kernels.compiler is not None
+
+    @property
     def fallbacks(self) -> dict[str, str]:
-        """Each slower way that this session takes, in any of its stages so far, and why."""
         taken = dict(self._check.fallbacks) if self._check else {}
         if lengths := sorted({length for (_, length), fit in self.fits.items() if fit.recompute}):
             rows = " or ".join(f"{length:,}" for length in lengths)
@@ -90,26 +98,52 @@ class Engine:
             taken["recompute"] = "--recompute asks for it" if self.kernels.recompute else cause
         return taken
 
+    def peak_memory_bytes(self) -> int:
+        return kernel_choice.peak_memory_bytes(self.device)
+
     def state(self) -> TrainingState:
         return TrainingState(named_weights(self.network, trainable_only=True), self.optimizer.state)
 
-    def connect(self) -> None:
-        """After the rehearsals, which use no collective, so that each rank can find its own fit."""
-        if self._ranks.count > 1:
-            weights = named_weights(self.network).values()  # frozen ones too
-            self._ranks.copy_from_leader([*weights, *self.optimizer.state.values()])
+    def load(self, checkpoint: Checkpoint | None, parent: ModelFiles | None) -> None:
+        if parent is not None:
+            load_weights(self.network, parent)
+        if checkpoint is not None:
+            self.state().restore(checkpoint)
+            return
+        for tensor in self.optimizer.state.values():
+            tensor.zero_()
+        if parent is not None:
+            initialize_adapter(self.network, self._recipe.seed)
+        else:
+            initialize(self.network, self._recipe.optimizer.init, self._recipe.seed)
+
+    def synchronize(self) -> None:
+        """The first call joins the ranks. Until then each can find its own micro-batch size."""
+        if self._ranks.count == 1:
+            return
+        weights = named_weights(self.network, trainable_only=self._parallel is not None)
+        for tensor in (*weights.values(), *self.optimizer.state.values()):
+            torch.distributed.broadcast(tensor, 0)
+        if self._parallel is None:
             self.network.zero_grad()
             self._parallel = torch.nn.parallel.DistributedDataParallel(
                 self.network, init_sync=False, gradient_as_bucket_view=True
             )
 
-    def rehearse(self, batch: Batch, shape: StepShape) -> None:
-        """One micro-batch at its worst, with every position scored. No weight changes.
+    def snapshot(self) -> TrainingState:
+        copy = self.host_copy()
+        self.state().copy_to(copy)
+        return copy
 
-        `batch` also decides the lengths of noisy stream that are compiled, and each is tried.
-        """
-        self._rooms[shape] = rooms_for(batch.noisy_share)
-        batch = batch.costliest(target=int(self.network.config.mask_id == 0))
+    def host_copy(self) -> TrainingState:
+        """The buffers that every snapshot reuses."""
+        self._host_copy = self._host_copy or self.state().empty_on_host()
+        return self._host_copy
+
+    def rehearse(self, batch: Batch, shape: StepShape) -> MicroBatching:
+        """`batch` also decides the lengths of noisy stream that are compiled, and each is tried."""
+        self._capacities[shape] = noisy_capacities(batch.noisy_share)
+        batch = batch.worst_case_for_memory(target=int(self.network.config.mask_id == 0))
         try:
             self._gradients(batch, shape, rehearsal=True)
         except ClankerError:
@@ -121,6 +155,7 @@ class Engine:
             self.fits.clear()
             self.kernels = replace(self.kernels, compiler=None)
             self._gradients(batch, shape, rehearsal=True)
+        return self.micro_batching(shape)
 
     def step(self, batch: Batch, shape: StepShape, lr_scale: float, updates_before: int) -> Outcome:
         scale = self._loss_scale
@@ -144,8 +179,20 @@ class Engine:
         return outcome
 
     def loss(self, batch: Batch, shape: StepShape) -> float:
-        """This rank's part of a step's loss, with no update."""
         return float(self._gradients(batch, shape))
+
+    def sharpen(self, factor: float) -> None:
+        self.network.sharpen(factor)
+
+    def validate(self, batch: Batch) -> np.ndarray:
+        return token_losses(self.network, self._eval_kernels, batch, self._ranks.share_of).numpy()
+
+    def runner(self) -> Runner:
+        return Runner(self.network, self._eval_kernels)
+
+    @property
+    def _eval_kernels(self) -> Kernels:
+        return replace(self.kernels, compiler=None, recompute=False)
 
     def micro_batching(self, shape: StepShape) -> MicroBatching:
         key = (shape.rows, shape.row_len)
@@ -157,9 +204,9 @@ class Engine:
                     self._largest_divisor(rows, tokens // shape.row_len), recompute
                 )
             else:
-                vocab_size, compiled = self.network.config.vocab_size, bool(self.kernels.compiler)
+                vocab_size = self.network.config.vocab_size
                 recipe = replace(self._recipe, narrow_residual=self.kernels.residual is not None)
-                memory = Memory(recipe, vocab_size, self.kernels.dtype.itemsize, compiled)
+                memory = Memory(recipe, vocab_size, self.kernels.dtype.itemsize, self.is_compiled)
                 card_bytes = torch.cuda.get_device_properties(self.device).total_memory
                 fit = memory.fit(rows, shape.row_len, card_bytes, recompute)
                 self.fits[key] = fit or MicroBatching(1, recompute=True)
@@ -197,10 +244,10 @@ class Engine:
     def _trials(self, batch: Batch, shape: StepShape) -> list[Batch]:
         """The first micro-batch, in each shape that a micro-batch can have."""
         first = next(self._micro_batches(batch, shape))
-        return [first.with_room(room) for room in self._rooms_in(shape)]
+        return [first.with_capacity(capacity) for capacity in self._capacities_in(shape)]
 
-    def _rooms_in(self, shape: StepShape) -> list[float]:
-        return self._rooms.get(shape, [1.0]) if self.kernels.compiler else [1.0]
+    def _capacities_in(self, shape: StepShape) -> list[float]:
+        return self._capacities.get(shape, [1.0]) if self.kernels.compiler else [1.0]
 
     def _accumulate(self, batch: Batch, shape: StepShape, rehearsal: bool) -> Tensor:
         kernels = replace(self.kernels, recompute=self.micro_batching(shape).recompute)
@@ -231,8 +278,8 @@ class Engine:
             yield batch.part(0, shape.row_len).scaled(0)
         for row in mine[::count]:
             part = batch.part(row * shape.row_len, min(row + count, mine.stop) * shape.row_len)
-            rooms = [room for room in self._rooms_in(shape) if room >= part.noisy_share]
-            yield part.with_room(min(rooms)) if rooms else part
+            enough = [each for each in self._capacities_in(shape) if each >= part.noisy_share]
+            yield part.with_capacity(min(enough)) if enough else part
 
     def _shrink(self, shape: StepShape) -> None:
         fit = self.micro_batching(shape)
@@ -249,3 +296,34 @@ class Engine:
                 "recomputation. Use a larger card, or a new run with a smaller size or --seq-len."
             )
         self.fits[shape.rows, shape.row_len] = fit
+
+
+def build_engine(
+    run: OpenRun, options: SessionOptions, device_type: str, ranks: Ranks
+) -> TorchEngine:
+    """Rank 0 gets the run's weights. The others are sent them later."""
+    device = torch.device(f"cuda:{ranks.local_rank}" if device_type == "cuda" else device_type)
+    meta, major = run.record.data, kernel_choice.capability(device)
+    config = network_config(run.recipe.model, meta.vocab_size, meta.mask_id, run.recipe)
+    precision, reason = kernel_choice.choose_precision(major, options.precision)
+    compiled = options.compile == "on" or (options.compile is None and device.type == "cuda")
+    if compiled:  # beside the runs, so that the next session finds it
+        kernel_choice.keep_compiled_code_in(run.folder.path.absolute().parent / ".cache")
+    wanted = kernel_choice.fastest_kernels(major, precision, compiled)
+    check = KernelCheck(config, device)
+    kernels = replace(check.available(wanted, major), recompute=bool(options.recompute))
+    log.info(
+        "%s parameters on %d x %s, in %s (%s), %s.",
+        f"{run.recipe.model.parameters(meta.vocab_size):,}",
+        *(ranks.count, device.type, precision, reason),
+        "compiled" if kernels.compiler else "uncompiled",
+    )
+    network = Network.to_train(config, device, kernels.dtype)
+    engine = TorchEngine(network, run.recipe, kernels, ranks, options.micro_batch, check)
+    if ranks.leads:
+        engine.load(run.checkpoint, run.source)
+        engine.host_copy()  # now, since pinning it would delay a save that a signal hurries
+    else:
+        for weight in engine.network.parameters():
+            weight.detach().zero_()
+    return engine

@@ -8,15 +8,15 @@ import torch
 
 from benchmarks.flash_stand_in import flash_on_cpu, strict_backward, strict_forward
 from benchmarks.workload import Workload
-from clanker.devices import kernel_check
-from clanker.devices.kernel_check import KernelCheck, random_network
 from clanker.devices.kernel_choice import fastest_kernels
 from clanker.errors import ClankerError
-from clanker.model import Kernels, span_attention
+from clanker.model import Kernels, random_network, span_attention
 from clanker.model import kernels as kernels_module
 from clanker.recipe.options import RecipeOptions
 from clanker.recipe.resolve import new_recipe
-from clanker.training.engine import Engine
+from clanker.training.engines.pytorch import kernel_check
+from clanker.training.engines.pytorch.engine import TorchEngine
+from clanker.training.engines.pytorch.kernel_check import KernelCheck
 from tests.support.networks import CPU
 
 FLASH = fastest_kernels(8, "bf16", compiled=False)
@@ -36,7 +36,7 @@ def rehearsed(kernels, recipe="default", major=None):
     work = workload(recipe)
     check, stage = KernelCheck(work.config, CPU), work.main_stage
     network = random_network(work.config, CPU, kernels.dtype)
-    engine = Engine(network, work.recipe, check.available(kernels, major), check=check)
+    engine = TorchEngine(network, work.recipe, check.available(kernels, major), check=check)
     engine.rehearse(work.batches(stage, 1)[0], work.recipe.step_shape(stage))
     return engine
 

@@ -1,5 +1,6 @@
 """The tensors that training changes. A frozen weight is not among them, so it is never saved."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,14 +8,20 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from clanker.devices.pinned import empty_on_host
 from clanker.storage.checkpoint import OPTIMIZER_PREFIX, WEIGHTS_PREFIX, Checkpoint
-from clanker.storage.tensors import Tensors, load_into, read_tensors, write_tensors
+from clanker.storage.tensors import (
+    Tensors,
+    load_into,
+    read_tensors,
+    sha256_of_tensors,
+    write_tensors,
+)
+from clanker.training.engines.pytorch.pinned import empty_on_host
 
 
 @dataclass(frozen=True)
 class TrainingState:
-    """The live tensors, not copies. The counters that go with them are in the manifest."""
+    """The live tensors, or a `Snapshot` of them. Their counters are in the manifest."""
 
     weights: Tensors
     optimizer: Tensors
@@ -23,15 +30,20 @@ class TrainingState:
         yield from self.weights.items()
         yield from self.optimizer.items()
 
-    @property
-    def size_bytes(self) -> int:
-        return sum(tensor.nbytes for _, tensor in self)
+    def first_not_finite(self) -> str | None:
+        for name, tensor in self:
+            if not all(math.isfinite(extreme) for extreme in tensor.aminmax()):
+                return name
+        return None
+
+    def weights_sha256(self) -> str:
+        return sha256_of_tensors(self.weights)
 
     def empty_on_host(self) -> "TrainingState":
-        """Room for a copy, which is pinned if the state lies on a GPU."""
-        room = iter(empty_on_host([tensor for _, tensor in self]))
-        weights = {name: next(room) for name in self.weights}
-        return TrainingState(weights, {name: next(room) for name in self.optimizer})
+        """Buffers for a copy, which are pinned if the state lies on a GPU."""
+        buffers = iter(empty_on_host([tensor for _, tensor in self]))
+        weights = {name: next(buffers) for name in self.weights}
+        return TrainingState(weights, {name: next(buffers) for name in self.optimizer})
 
     def copy_to(self, other: "TrainingState") -> None:
         """Returns once every tensor has arrived."""
@@ -41,7 +53,6 @@ class TrainingState:
             torch.cuda.synchronize(device)
 
     def write(self, folder: Path) -> list[str]:
-        """Returns the files' names."""
         names = write_tensors(folder, WEIGHTS_PREFIX, self.weights)
         return names + write_tensors(folder, OPTIMIZER_PREFIX, self.optimizer)
 

@@ -23,6 +23,7 @@ from clanker.model import (
     Network,
     NetworkConfig,
     has_flash_3,
+    random_network,
     span_attention,
     use_flash_3,
 )
@@ -30,19 +31,6 @@ from clanker.model import (
 _TOLERANCE = 0.08  # of each gradient's norm; bf16 rounding stays several times below it
 _LOSS_SCALE = 1024.0  # keeps fp16 gradients above underflow
 _UNCOMPILED_TOKENS = 4096  # at once, since uncompiled code takes much more memory
-
-
-def random_network(
-    config: NetworkConfig, device: torch.device, dtype: torch.dtype = torch.float32
-) -> Network:
-    """Weights of a working scale everywhere. A run's own start has zeros, which hide errors."""
-    network = Network.to_train(config, device, dtype)
-    generator = torch.Generator(device).manual_seed(0)
-    with torch.no_grad():
-        for weight in network.parameters():
-            mean, std = (1.0, 0.2) if weight.ndim == 1 else (0.0, weight.shape[1] ** -0.5)
-            weight.copy_(weight.float().normal_(mean, std, generator=generator))
-    return network
 
 
 def _loss_and_gradients(network: Network, parts: list[Batch], kernels: Kernels) -> list[Tensor]:
@@ -86,7 +74,7 @@ class KernelCheck:
 
     def checked(self, kernels: Kernels, batch: Batch, shape: Hashable) -> Kernels:
         """`kernels`, less whatever fails or gives wrong numbers. Each `shape` is checked once."""
-        key = (shape, len(batch.tokens), batch.spans.causal, batch.noisy and batch.noisy.room)
+        key = (shape, len(batch.tokens), batch.spans.causal, batch.noisy and batch.noisy.capacity)
         if (kernels, key) in self._seen or replace(kernels, recompute=False) == Kernels():
             return kernels
         try:
@@ -161,6 +149,6 @@ def _with_random_targets(batch: Batch, config: NetworkConfig) -> Batch:
         weights = torch.full((count,), _LOSS_SCALE / len(batch.tokens), dtype=torch.float64)
         return {"targets": drawn + (drawn >= config.mask_id), "weights": weights}
 
-    batch = batch.costliest(0)
+    batch = batch.worst_case_for_memory(0)
     noisy = batch.noisy and replace(batch.noisy, **scoring(len(batch.noisy.scored)))
     return replace(batch, noisy=noisy, **scoring(len(batch.scored)))

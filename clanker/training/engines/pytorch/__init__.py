@@ -1,0 +1,1 @@
+"""The engine on PyTorch, for CPUs and CUDA GPUs."""
