@@ -14,7 +14,7 @@ from torch.optim.swa_utils import AveragedModel
 from benchmarks.reporting import parser, show
 from benchmarks.trial import Trial, add_options, bound, prepare_corpus, validation_set
 from clanker.model import Network
-from clanker.recipe.builtin import builtin, reaching
+from clanker.recipe.builtin import builtin, with_context_extension
 from clanker.recipe.options import RecipeOptions
 from clanker.recipe.resolve import new_recipe
 from clanker.recipe.schema import Recipe
@@ -40,7 +40,7 @@ def _method(recipe: Recipe, name: str, size: str, scale: float) -> Recipe:
     """Spans keep their share of the row."""
     method, rows_to_one = builtin(name, size, recipe.model.d_model), 8192 // recipe.seq_len
     stages = tuple(replace(s, span=s.span and s.span // rows_to_one) for s in method.stages)
-    stages = reaching(stages, recipe.seq_len, scale)
+    stages = with_context_extension(stages, recipe.seq_len, scale)
     return replace(recipe, optimizer=method.optimizer, schedule=method.schedule, stages=stages)
 
 

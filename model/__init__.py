@@ -4,7 +4,7 @@ Torch and NumPy only. Nothing here knows of files, clocks, ranks or clouds.
 """
 
 from .attention import Spans, dense_attention, flash_attention, span_attention
-from .batch import Batch, cut_spans
+from .batch import Batch, cut_spans, stretch_positions
 from .config import NetworkConfig
 from .decode.bidirectional import diffusion_decoder
 from .decode.graphs import Graphs
@@ -20,45 +20,4 @@ from .objectives.base import Objective, Scoring
 from .objectives.block import BlockDiffusion
 from .objectives.causal import Causal, causal_batch
 from .objectives.diffusion import Diffusion, diffusion_batch
-from .positions import stretch_positions
 from .rope import frequencies
-
-__all__ = [
-    "Answer",
-    "Batch",
-    "BlockDiffusion",
-    "Causal",
-    "Decoder",
-    "Decoding",
-    "Diffusion",
-    "Draw",
-    "Graphs",
-    "Kernels",
-    "Layout",
-    "Masking",
-    "Network",
-    "NetworkConfig",
-    "Objective",
-    "Prefill",
-    "Query",
-    "Runner",
-    "Sampling",
-    "Scoring",
-    "Spans",
-    "Task",
-    "causal_batch",
-    "cut_spans",
-    "dense_attention",
-    "diffusion_batch",
-    "diffusion_decoder",
-    "flash_attention",
-    "frequencies",
-    "has_flash_3",
-    "initialize",
-    "initialize_adapter",
-    "is_adapter_weight",
-    "random_network",
-    "span_attention",
-    "stretch_positions",
-    "use_flash_3",
-]

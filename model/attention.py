@@ -32,14 +32,11 @@ class Spans:
         return cls(tuple(counts.tolist()), offsets.int(), positions, causal)
 
     def pairs(self) -> float:
-        """How many queries and keys meet."""
+        """How many pairs of a query and a key attend."""
         return sum(n * (n + 1) / 2 if self.causal else n**2 for n in self.lengths)
 
     def map(self, move: Callable[[Tensor], Tensor]) -> "Spans":
         return replace(self, offsets=move(self.offsets), positions=move(self.positions))
-
-    def to(self, device: torch.device) -> "Spans":
-        return self.map(lambda tensor: tensor.to(device))
 
 
 Attention = Callable[[Tensor, Tensor, Tensor, Spans], Tensor]

@@ -14,6 +14,8 @@ from torch import Tensor
 from .attention import Spans
 from .block_attention import BlockLayout
 
+_SKIPS = 3  # in a stretched span
+
 Move = Callable[[Tensor], Tensor]
 
 
@@ -151,3 +153,22 @@ def cut_spans(lengths: Tensor, longest: int) -> Tensor:
     spans = torch.full((int(counts.sum()),), longest)
     spans[counts.cumsum(0) - 1] = lengths - (counts - 1) * longest
     return spans
+
+
+def stretch_positions(
+    spans: Spans, stretch: float, generator: torch.Generator, shortest: int = 0
+) -> Spans:
+    """Jump at a few random places in each span, so that it covers up to `stretch` times its length.
+
+    These are PoSE's position skips (Zhu et al.). Positions still rise, and tokens with no jump
+    between them stay neighbours. A span under `shortest` tokens keeps its positions.
+    """
+    lengths = torch.tensor(spans.lengths)
+    uniform_draws = torch.rand(2, len(lengths), _SKIPS, generator=generator, dtype=torch.float64)
+    places = 1 + (uniform_draws[0] * (lengths[:, None] - 1)).long()
+    shifts = (uniform_draws[1] * (stretch - 1) * lengths[:, None]).long() * (
+        lengths[:, None] >= shortest
+    )
+    places, shifts = (x.sort().values.repeat_interleave(lengths, dim=0) for x in (places, shifts))
+    passed = spans.positions[:, None] >= places
+    return replace(spans, positions=spans.positions + (shifts * passed).amax(dim=1))

@@ -79,7 +79,7 @@ def _before_attention(
 
 
 def _normalize_and_rotate(norm: nn.Module, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """In one graph, queries and keys would be fused with each other and read twice."""
+    """Norm and RoPE. Compiled apart for q and k, since one graph would read both twice."""
     return rotate(_normalize(norm, x), cos, sin).to(x.dtype)
 
 

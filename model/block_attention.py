@@ -96,7 +96,7 @@ class BlockLayout:
         return (spans.positions[self.starts][:, None] + within).flatten()
 
     def pairs(self) -> float:
-        """How many queries and keys meet."""
+        """How many pairs of a query and a key attend."""
         return sum(
             size * (start - span_start + (size + self.block_len) / 2)
             for span_start, start, size in self.runs

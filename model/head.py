@@ -89,9 +89,9 @@ class _WeightedLoss(torch.autograd.Function):
             if teacher is None:
                 chunk_loss, grad_logits = score(logits, targets[rows], weights[rows])
             else:
-                taught = logits_of(teacher.hidden[rows].to(kernels.dtype), None)
-                chunk_loss, grad_logits = kernels.fuse(_score_taught)(
-                    logits, targets[rows], weights[rows], taught, teacher.shares[rows]
+                teacher_logits = logits_of(teacher.hidden[rows].to(kernels.dtype), None)
+                chunk_loss, grad_logits = kernels.fuse(_score_distilled)(
+                    logits, targets[rows], weights[rows], teacher_logits, teacher.shares[rows]
                 )
             loss += chunk_loss
             grad_hidden[rows] = grad_logits @ matrix
@@ -135,7 +135,7 @@ def _score_in_place(logits: Tensor, targets: Tensor, weights: Tensor) -> tuple[T
     return -(chosen[:, 0] * weights).sum(), wide.to(logits.dtype)
 
 
-def _score_taught(
+def _score_distilled(
     logits: Tensor, targets: Tensor, weights: Tensor, teacher_logits: Tensor, shares: Tensor
 ) -> tuple[Tensor, Tensor]:
     """As `_score`, against a mixture of the teacher's distribution and the true token."""

@@ -54,11 +54,11 @@ class Network(nn.Module):
         """
         with torch.device("meta"):
             network = cls(config)
-        narrow = {id(each.weight) for each in network.modules() if isinstance(each, Projection)}
+        matrices = {id(each.weight) for each in network.modules() if isinstance(each, Projection)}
         blanks = {
             name: torch.empty(
                 weight.shape,
-                dtype=projections if id(weight) in narrow else weight.dtype,
+                dtype=projections if id(weight) in matrices else weight.dtype,
                 device=device,
             )
             for name, weight in network.named_parameters()
@@ -68,7 +68,7 @@ class Network(nn.Module):
 
     @classmethod
     def to_train(cls, config: NetworkConfig, device: torch.device, dtype: torch.dtype) -> "Network":
-        """An empty one for products in `dtype`, which is all that frozen projections need."""
+        """An empty one to train with matmuls in `dtype`. Frozen projections are held in it."""
         return cls.empty(config, device, dtype if config.frozen else torch.float32)
 
     @property
@@ -90,8 +90,8 @@ class Network(nn.Module):
             weights = torch.cat([weights, stream.weights])
             if stream.distilled is not None:
                 places = stream.layout.places()[stream.scored].clamp(max=len(clean) - 1)
-                taught_by = self._final(clean, torch.cat([batch.scored, places])).detach()
-                teacher = Teacher(taught_by, F.pad(stream.distilled, (len(batch.scored), 0)))
+                teacher_states = self._final(clean, torch.cat([batch.scored, places])).detach()
+                teacher = Teacher(teacher_states, F.pad(stream.distilled, (len(batch.scored), 0)))
         mask_id = self.config.mask_id
         return weighted_loss(hidden, self.head, targets, weights, mask_id, kernels, teacher)
 

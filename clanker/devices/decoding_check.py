@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from clanker.devices.fallbacks import describe_fallback
+from clanker.devices.fallbacks import warn_of_fallback
 from clanker.devices.toolchain import missing_build_tools
 from clanker.errors import summary_of
 from clanker.log import log
@@ -50,7 +50,7 @@ def checked_runner(
         return Runner(network, kernels)
     check = _Check(network)
     if graphs and (problem := check.problem_of(kernels, graphs(device))):
-        log.warning("%s", describe_fallback("no_graphs", f"a replayed pass {problem}"))
+        warn_of_fallback("no_graphs", f"a replayed pass {problem}")
         graphs = None
     if compiled:
         fast = replace(kernels, compiler="inductor", any_length=True)
@@ -59,7 +59,7 @@ def checked_runner(
             problem = check.problem_of(fast, graphs(device) if graphs else None)
             cause = problem and f"the compiled code {problem}"
         if cause:
-            log.warning("%s", describe_fallback("uncompiled_decoding", cause))
+            warn_of_fallback("uncompiled_decoding", cause)
         else:
             kernels = fast
     del check  # so that the cache is sized by the memory that is free without it

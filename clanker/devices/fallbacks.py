@@ -1,9 +1,11 @@
-"""The slower ways that training and decoding can fall back to, and what each costs.
+"""The slower paths that training and decoding can fall back to, and what each costs.
 
 The costs are estimates for `08b` on an A100, from counted work. docs/gpu.md gives the method.
 """
 
 from collections.abc import Mapping
+
+from clanker.log import log
 
 Fallbacks = Mapping[str, str]  # for each kind below, why it was taken
 
@@ -27,10 +29,14 @@ _KINDS = {
 }
 
 
-def describe_fallback(kind: str, cause: str) -> str:
+def _describe(kind: str, cause: str) -> str:
     action, cost = _KINDS.get(kind, (kind, "an unknown amount of time"))
     return f"{action}: {cause}. That costs {cost}."
 
 
+def warn_of_fallback(kind: str, cause: str) -> None:
+    log.warning("%s", _describe(kind, cause))
+
+
 def describe_fallbacks(fallbacks: Fallbacks) -> list[str]:
-    return [describe_fallback(kind, cause) for kind, cause in fallbacks.items()]
+    return [_describe(kind, cause) for kind, cause in fallbacks.items()]

@@ -4,7 +4,6 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -65,9 +64,8 @@ def keep_compiled_code_in(folder: Path) -> None:
 
 def inference_kernels(device: torch.device) -> Kernels:
     """Uncompiled, with SDPA, which needs no check."""
-    major = capability(device)
-    fastest = fastest_kernels(major, choose_precision(major, None)[0], compiled=False)
-    return replace(fastest, attention=span_attention)
+    precision, _ = choose_precision(capability(device), None)
+    return Kernels(DTYPES[precision], span_attention)
 
 
 def peak_memory_bytes(device: torch.device) -> int:

@@ -6,8 +6,8 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from clanker.devices.fallbacks import describe_fallback
-from clanker.log import log, log_to_stderr
+from clanker.devices.fallbacks import warn_of_fallback
+from clanker.log import log_to_stderr
 
 
 def missing_build_tools() -> str | None:
@@ -21,12 +21,12 @@ def missing_build_tools() -> str | None:
     if not missing:
         return None
     names, packages = " and no ".join(missing), " ".join(missing.values())
-    return f"this machine has no {names} (`apt-get install {packages}` mends that)"
+    return f"this machine has no {names} (`apt-get install {packages}` fixes that)"
 
 
 def warn_of_missing_build_tools() -> None:
     if missing := missing_build_tools():
-        log.warning("%s", describe_fallback("uncompiled", missing))
+        warn_of_fallback("uncompiled", missing)
 
 
 if __name__ == "__main__":

@@ -80,7 +80,7 @@ def _by_length(model: LoadedModel, options: EvalOptions) -> tuple[Table, str]:
     if made and asked[0] <= made.recipe.seq_len <= reach and (run / RUN_FILE).exists():
         record_reach(run, made.weights_sha256, reach)
         basis = "" if any(results[0].retrieval or ()) else ", by the bound alone: no key is found"
-        lines.append(f"These weights are noted to reach {reach:,} tokens{basis}.")
+        lines.append(f"Recorded for these weights: a usable context of {reach:,} tokens{basis}.")
     table = {"lengths": to_table(results), "reach": reach, "documents_too_short": short}
     return table, "\n".join(lines)
 

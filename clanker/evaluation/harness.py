@@ -55,7 +55,7 @@ class DiffusionLM(LM):
         for context, answer in (request.args for request in requests):
             if isinstance(context, _Conversation):
                 ids = self._chat_ids(context), encode(answer)
-            else:  # a word's token brings its own space along
+            else:  # a trailing space is left to the answer's first token
                 stripped = context.rstrip(" ")
                 ids = encode(stripped), encode(context[len(stripped) :] + answer)
             results.append((log_likelihood(self.model, *ids), is_greedy(self.model, *ids)))
@@ -63,7 +63,7 @@ class DiffusionLM(LM):
 
     def loglikelihood_rolling(self, requests: list[Any]) -> list[float]:
         encoded = (self.model.tokenizer.encode(request.args[0]) for request in requests)
-        return [self._whole(ids) if ids else 0.0 for ids in encoded]
+        return [self._document_log_likelihood(ids) if ids else 0.0 for ids in encoded]
 
     def generate_until(self, requests: list[Any]) -> list[str]:
         """Requests with the same settings are decoded together."""
@@ -91,7 +91,7 @@ class DiffusionLM(LM):
             prompt.answer_start
         )
 
-    def _whole(self, ids: list[int]) -> float:
+    def _document_log_likelihood(self, ids: list[int]) -> float:
         model, rows = self.model, Rows.of_documents([np.array(ids)])
         draws = 1 if model.kind.has_causal_mode else _ROLLING_DRAWS
         eval_set = eval_set_for(model, rows, None, draws * len(ids))

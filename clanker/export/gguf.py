@@ -1,8 +1,8 @@
 """A model for llama.cpp.
 
-One with a causal mode is a stock `llama` or `qwen3`, without its adapter. One whose attention looks
-both ways is for `llama-diffusion-cli`: with QK-norm it is written as `rnd1`, a mixture of experts
-of which it is the only one, and without as `llada`, the Llama block.
+One with a causal mode is a stock `llama` or `qwen3`, without its adapter. A bidirectional one is
+for `llama-diffusion-cli`: with QK-norm it is written as `rnd1`, a mixture of experts of which it is
+the only one, and without as `llada`, the Llama block.
 """
 
 import json
@@ -53,7 +53,7 @@ def write_gguf(model: ModelFiles, out: Path) -> None:
     tokenizer, is_causal = model.load_tokenizer(), model.stage.kind.has_causal_mode
     plain_heads = shape.qk_norm or shape.n_heads * shape.head_dim == shape.d_model
     if not is_causal and (shape.rope_bands or not plain_heads):
-        raise UsageError("llama.cpp's diffusion models cannot express this RoPE or head size.")
+        raise UsageError("llama.cpp's diffusion models do not support this RoPE or head size.")
     architecture = model.stage.kind.gguf_architectures[shape.qk_norm]
     partial = out.with_name(out.name + PARTIAL_SUFFIX)
     writer = gguf.GGUFWriter(partial, architecture)

@@ -143,8 +143,7 @@ class Generator:
         if not request.stop_ids and not self.kind.fills_gaps:
             raise UsageError(
                 "This model cannot fill gaps: its context is causal, so it never sees the text "
-                "after one. Only a model whose attention looks both ways can, such as the "
-                "default recipe's."
+                "after one. Only a bidirectional model can, such as the default recipe's."
             )
         tokens: list[int] = []
         masked: list[bool] = []

@@ -86,7 +86,7 @@ class LoadedModel:
             raise UsageError("The text has no gap. Mark one as <|mask:8|>, for eight tokens.")
         parts: list[list[int] | int] = []
         for before, length in zip(pieces[::2], pieces[1::2], strict=False):
-            # A word's token brings its own space along.
+            # A trailing space is left to the gap's first token.
             parts += [self.tokenizer.encode(before.removesuffix(" ")), int(length or 1)]
         return Request([*parts, self.tokenizer.encode(pieces[-1])], number=number)
 
@@ -136,12 +136,12 @@ class LoadedModel:
         if length > (reach or self.files.context):
             measured = f", and measured to reach {reach:,}" if reach else ""
             log.warning(
-                "A context of %s is past this model: it was trained for %s tokens%s.",
+                "A context of %s is longer than this model was trained for: %s tokens%s.",
                 *(f"{length:,}", f"{self.files.context:,}", measured),
             )
 
     def _healed(self, prompt: str) -> tuple[list[int], Healing | None]:
-        """Closing spaces are left to the next token, since in text a word's token holds them."""
+        """Token healing: trailing spaces are left to the next token, which begins with them."""
         ids, decode = self.tokenizer.encode(prompt), self.tokenizer.decode
         if not prompt.endswith(" ") or not ids:
             return ids, None

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import click
 
 from clanker.options import COUNT, FiniteRange, WholeNumber, flag, option
+from clanker.recipe.kinds import STRATEGIES
 
 DEFAULT_NEW_TOKENS = 128
 DEFAULT_ANSWER_TOKENS = 512
@@ -18,7 +19,7 @@ class SamplingOptions:
     strategy: str | None = option(
         "By diffusion: in random order, the most confident first, or all above --threshold. A "
         "block model also writes left to right, one token a pass or speculatively.",
-        click.Choice(["ancestral", "confidence", "threshold", "causal", "speculative"]),
+        click.Choice(STRATEGIES),
         if_unset="ancestral; for a block model speculative, or causal on a CPU",
     )
     block_len: int | None = option(

@@ -2,11 +2,11 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, get_args
 
-from clanker.recipe.schema import Optimizer, Schedule, Stage
+from clanker.recipe.schema import Optimizer, RecipeName, Schedule, Stage
 
-NAMES = ("default", "plain", "adapt", "blocks", "convert", "causal")
+NAMES = get_args(RecipeName)
 MID_RANGE = (0.15, 0.70)
 
 Start = Literal["scratch", "own", "pretrained"]  # where the weights come from
@@ -54,11 +54,13 @@ def builtin(name: str, size: str, d_model: int, start: Start = "scratch") -> Met
     return method if start == "scratch" else _continued(method, start)
 
 
-def reaching(stages: tuple[Stage, ...], seq_len: int, scale: float) -> tuple[Stage, ...]:
+def with_context_extension(
+    stages: tuple[Stage, ...], seq_len: int, scale: float
+) -> tuple[Stage, ...]:
     """`stages`, ending so that the model works at `scale` times `seq_len`.
 
     Position skips train on long distances, and joined rows on many keys. Sharper attention makes up
-    for the keys that it still never meets, by the temperature of YaRN (Peng et al., 2023).
+    for the keys that it still never sees, by the temperature of YaRN (Peng et al., 2023).
     """
     if scale <= 1:
         return stages

@@ -119,10 +119,11 @@ class BlockKind(Kind):
 
 
 KINDS: dict[ObjectiveName, Kind] = {
-    "causal": CausalKind(),
     "diffusion": DiffusionKind(),
+    "causal": CausalKind(),
     "block": BlockKind(),
 }
+STRATEGIES = list(dict.fromkeys(name for kind in KINDS.values() for name in kind.strategies))
 
 
 def objective_of(

@@ -13,7 +13,7 @@ from clanker.data.options import PrepOptions
 from clanker.data.stored_options import StoredOptions
 from clanker.errors import UsageError
 from clanker.options import flag_name, given
-from clanker.recipe.builtin import CONVERT_SEQ_LEN, NAMES, Start, builtin, reaching
+from clanker.recipe.builtin import CONVERT_SEQ_LEN, NAMES, Start, builtin, with_context_extension
 from clanker.recipe.files import read_table
 from clanker.recipe.options import RecipeOptions
 from clanker.recipe.overrides import as_table, parse_overrides, with_stage_overrides
@@ -78,7 +78,7 @@ def _before_stage_overrides(options: RecipeOptions, ranks: int, source: Source |
         _check_parent(source)
     if "stages" in asked or recipe.base == "plain" or recipe.freezes_parent:
         return recipe
-    stages = reaching(recipe.stages, recipe.seq_len, recipe.model.rope_scale)
+    stages = with_context_extension(recipe.stages, recipe.seq_len, recipe.model.rope_scale)
     if source is not None and source.planned_context >= recipe.seq_len * recipe.model.rope_scale:
         stages = tuple(dataclasses.replace(stage, sharpen=1.0) for stage in stages)  # it is already
     if "batch" not in asked:
@@ -108,8 +108,8 @@ def _check_parent(source: Source | None) -> None:
         )
     if not source.stage.kind.has_causal_mode:
         raise UsageError(
-            "An adapter needs a parent that predicts the next token, and the attention of this one "
-            "looks both ways. Use --recipe adapt or blocks, which train all its weights."
+            "An adapter needs a parent that predicts the next token, and this one is "
+            "bidirectional. Use --recipe adapt or blocks, which train all its weights."
         )
     if source.recipe and source.recipe.adapter_rank:
         raise UsageError(

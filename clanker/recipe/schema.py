@@ -8,8 +8,9 @@ from typing import Literal
 from clanker.data.stored_options import StoredOptions
 from clanker.recipe.kinds import KINDS, Kind, ObjectiveName
 
-_END_PADDING = 64  # the most that the diffusion objective adds to a document
+RecipeName = Literal["default", "plain", "adapt", "blocks", "convert", "causal"]
 
+_END_PADDING = 64  # the most that the diffusion objective adds to a document
 _SHORT_DOCUMENT = 128
 _EARLIEST_BRANCH = 0.5
 _WARMUP_START = 0.02  # of the peak, so that the very first step learns something
@@ -132,7 +133,7 @@ class StepShape:
 @dataclass(frozen=True)
 class Recipe:
     size: str
-    base: Literal["default", "plain", "adapt", "blocks", "convert", "causal"]
+    base: RecipeName
     seed: int
     seq_len: int
     batch: int
@@ -185,9 +186,9 @@ class Recipe:
 
     def trained_context(self, progress: float) -> int:
         """The longest distance that the stages up to `progress` are meant to show the model."""
-        return max(self.seq_len, self.context_met(progress, math.inf))
+        return max(self.seq_len, self.context_seen(progress, math.inf))
 
-    def context_met(self, progress: float, longest_document: float) -> int:
+    def context_seen(self, progress: float, longest_document: float) -> int:
         """The longest distance that they did show it, since no span is longer than its document."""
         distances = [1.0]
         for stage, share in self._shares_done(progress):

@@ -45,7 +45,7 @@ def check_data(data: DataFolder, plan: RunPlan) -> None:
     """Refuse data with another tokenizer than the parent's, or other tokens than the run's."""
     source, stored = plan.source, plan.history.record
     if source is not None and not source.shares_tokenizer(data.tokenizer_file):
-        if not source.lacks_only_chat_markers(data.tokenizer_file):
+        if not source.shares_tokenizer(data.tokenizer_file, plus_chat_markers=True):
             raise UsageError(
                 f"{data.tokenizer_file} is not the tokenizer of {source.name}. "
                 f"Prepare the data with --tokenizer {source.tokenizer_file}."

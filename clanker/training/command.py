@@ -42,7 +42,7 @@ def train(request: SessionRequest, on_step: OnStep | None = None) -> int:
         opened, ending = None, None
         with ranks.failing_together():
             if ranks.leads:
-                stack.enter_context(holding(request, ranks.count))
+                stack.enter_context(locked_run(request, ranks.count))
                 opened = open_run(request, ranks.count)
         run: OpenRun = ranks.from_leader(opened)
         supervisor.time_box.deadline = min(request.deadline, run.deadline)
@@ -73,7 +73,7 @@ def train(request: SessionRequest, on_step: OnStep | None = None) -> int:
 
 def prepare(request: SessionRequest, ranks: int) -> OpenRun:
     """Open the run for ranks that start later. One with no work left is concluded at once."""
-    with closing(Supervisor(TimeBox(request.deadline))) as supervisor, holding(request, ranks):
+    with closing(Supervisor(TimeBox(request.deadline))) as supervisor, locked_run(request, ranks):
         run = open_run(request, ranks)
         supervisor.begin_ending()
         if not run.has_work:
@@ -83,7 +83,7 @@ def prepare(request: SessionRequest, ranks: int) -> OpenRun:
 
 
 @contextmanager
-def holding(request: SessionRequest, ranks: int) -> Iterator[None]:
+def locked_run(request: SessionRequest, ranks: int) -> Iterator[None]:
     """Lock the run, keep its log and its costs, and record a failure for `clanker status`."""
     folder = request.folder
     if folder.path.exists() and not folder.path.is_dir():

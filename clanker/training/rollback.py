@@ -54,7 +54,7 @@ def roll_back(
         engine.load(None, run.source or open_source(run.record))
         saver.save(record)
         saver.wait()
-    going_on = " It goes on with half the learning rate, past the rows that did it."
+    going_on = " Training resumes at half the learning rate, and skips the rows that caused it."
     log.warning("%s.%s", rollback, "" if record.has_given_up else going_on)
     return record
 

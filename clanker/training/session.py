@@ -29,7 +29,7 @@ from clanker.watching.reporter import Reporter
 from clanker.watching.step_report import StepReport
 
 MOST_SKIPPED_IN_A_ROW = 10
-_MOST_PROBES = 30
+_MOST_CHECK_BATCHES = 30
 _STALL_FACTOR = 10  # times the slowest that a step should be, which is twice the usual
 _SLOW_PHASE_SECONDS = 600.0
 
@@ -58,13 +58,13 @@ class Session:
 
     def __post_init__(self) -> None:
         self.time_box, self._id = self.supervisor.time_box, uuid.uuid4().hex[:8]
-        self._go_on_from(
+        self._resume_from(
             self.run.checkpoint.record if self.run.checkpoint else None, self.run.budget_schedule
         )
         self._lineage, self._validation_due = self.run.head, self.run.owes_validation
         self._has_stepped = False
 
-    def _go_on_from(self, record: CheckpointRecord | None, schedule: BudgetSchedule) -> None:
+    def _resume_from(self, record: CheckpointRecord | None, schedule: BudgetSchedule) -> None:
         self.counters, self._budget_schedule = record.counters if record else Counters(), schedule
         self._losses = record.loss_history if record else None
         self._rollbacks = record.rollbacks if record else ()
@@ -74,7 +74,7 @@ class Session:
         self._skipped_in_a_row = 0
         self._save_due = self._validation_due = False
         self._decay_begins = False  # until the checkpoint that a raised budget needs is saved
-        self._is_whole = True  # false while the state and the counters disagree
+        self._is_consistent = True  # false while the state and the counters disagree
 
     @property
     def progress(self) -> float:
@@ -94,7 +94,11 @@ class Session:
                     if self._validation_due:
                         self._validate()
         except Exception:
-            if self._is_whole and not self._skipped_in_a_row and not has_diverged(self._losses):
+            if (
+                self._is_consistent
+                and not self._skipped_in_a_row
+                and not has_diverged(self._losses)
+            ):
                 with suppress(Exception):  # the first error is the one to report
                     self._save()
             raise
@@ -111,7 +115,7 @@ class Session:
         lr_scale = self.run.recipe.lr_scale(progress) / 2 ** len(self._rollbacks)
         self._expect(f"Step {counters.step + 1}", slow=not self._has_stepped)
         batch = self.batches.get(stage, counters.step, counters.rows)
-        self._is_whole, self._has_stepped = False, True
+        self._is_consistent, self._has_stepped = False, True
         outcome = self.engine.step(batch, shape, lr_scale, counters.step - counters.skipped_steps)
         losses, durations = self.ranks.gather([outcome.loss, self.supervisor.clock() - began]).T
         seconds = max(float(durations.min()), 1e-6)  # the others may have waited for a paused rank
@@ -131,8 +135,8 @@ class Session:
         self._decay_begins |= progress < self.run.recipe.schedule.branch_point <= self.progress
         self._note_what_is_due()
         if self._is_finished or self.run.recipe.stage_at(self.progress) != stage:
-            self._probe()
-        self._is_whole = True
+            self._check_stage_end()
+        self._is_consistent = True
         if self.leader:
             report = StepReport(
                 step=self.counters.step,
@@ -172,10 +176,10 @@ class Session:
         vocab_size = self.run.record.data.vocab_size
         self._losses = observe(self._losses, stage, step, loss, vocab_size)
 
-    def _probe(self) -> None:
+    def _check_stage_end(self) -> None:
         """At a stage's end no further loss will judge the weights, so try them on further rows."""
         shape, counters = self.run.recipe.step_shape(self._stage), self.counters
-        for ahead in range(_MOST_PROBES):
+        for ahead in range(_MOST_CHECK_BATCHES):
             self._expect(f"The check after step {counters.step}")
             step, first_row = counters.step + ahead, counters.rows + ahead * shape.rows
             loss = self.engine.loss(self.batches.draw(self._stage, step, first_row), shape)
@@ -186,13 +190,13 @@ class Session:
 
     def _roll_back(self) -> None:
         self._expect("The rollback", slow=True)
-        record, self._is_whole = None, False
+        record, self._is_consistent = None, False
         if leader := self.leader:
             record = roll_back(self.run, self._next_record(), self.engine, leader.saver)
             leader.reporter.rewind(record.counters, record.progress)
         record = self.ranks.from_leader(record)
         self.engine.synchronize()
-        self._go_on_from(record, record.pace)
+        self._resume_from(record, record.pace)
 
     def _reason_to_stop(self) -> str | None:
         failed = len(self._rollbacks) > MOST_RETRIES
@@ -200,7 +204,7 @@ class Session:
             refused = self.leader.uploader is not None and self.leader.uploader.conflict is not None
             failed |= refused or self.leader.saver.has_failed
         asked = self.leader is not None and self.leader.reporter.stop_requested
-        mine = [failed, self.time_box.signal, not self._has_room(), asked]
+        mine = [failed, self.time_box.signal, not self._has_time(), asked]
         failed, number, late, asked = self.ranks.gather(mine).max(axis=0).tolist()
         if number and not self.time_box.signal:
             self.time_box.on_signal(int(number))
@@ -214,12 +218,12 @@ class Session:
         }
         return next((reason for reason, holds in reasons.items() if holds), None)
 
-    def _has_room(self, extra_seconds: float = 0.0) -> bool:
+    def _has_time(self, extra_seconds: float = 0.0) -> bool:
         if self.leader:
             saves = 1.5 + self.leader.saver.is_writing
             extra_seconds += saves * self.leader.saver.seconds + self.leader.ending_seconds()
         recipe = self.run.recipe
-        return self.time_box.has_room(
+        return self.time_box.has_time(
             recipe.step_shape(recipe.stage_at(self.progress)), extra_seconds
         )
 
@@ -268,7 +272,7 @@ class Session:
         """If time is short or a signal has come it stays due, unless no session will follow."""
         step, rate = self.counters.step, self.counters.tokens / self.counters.seconds
         needed = self.validator.seconds or self.validator.tokens / rate + 1
-        hurried = self.ranks.any(bool(self.time_box.signal) or not self._has_room(needed))
+        hurried = self.ranks.any(bool(self.time_box.signal) or not self._has_time(needed))
         if hurried and not self._is_finished:
             return
         self._expect(f"The validation of step {step}", slow=True)

@@ -52,7 +52,7 @@ class TimeBox:
         )
         return max(estimates, default=0)
 
-    def has_room(self, shape: StepShape, reserve_seconds: float) -> bool:
+    def has_time(self, shape: StepShape, reserve_seconds: float) -> bool:
         """Whether a step of that shape and the reserve after it fit in the box."""
         return self.seconds_left() > self.slowest_step(shape) + reserve_seconds + _EXIT_SECONDS
 

@@ -44,7 +44,7 @@ class ModelFiles:
     weight_files: tuple[Path, ...]  # none, for an adapter that is stored without its parent
     shape: Shape
     stage: Stage  # the last that it was trained in
-    context: int  # the longest distance that it met
+    context: int  # the longest distance that it saw in training
     provenance: Provenance | None = None  # None for a model from elsewhere
     data_dir: Path | None = None
     adapter_files: tuple[Path, ...] = ()
@@ -119,19 +119,14 @@ class ModelFiles:
                 return shape[0]
         raise DamagedError(f"{self.name} lacks model.embed_tokens.weight.")
 
-    def shares_tokenizer(self, path: Path) -> bool:
-        from clanker.prep.vocabulary import adopt_tokenizer
-
-        ours, theirs = (adopt_tokenizer(str(file)) for file in (self.tokenizer_file, path))
-        same_file = ours.definition == theirs.definition
-        return same_file or vocabulary_sha256(ours) == vocabulary_sha256(theirs)
-
-    def lacks_only_chat_markers(self, path: Path) -> bool:
-        """Whether the tokenizer at `path` is its own, with the markers that prep adds for chat."""
+    def shares_tokenizer(self, path: Path, *, plus_chat_markers: bool = False) -> bool:
+        """Whether the tokenizer at `path` is its own, or its own with the markers of chat added."""
         from clanker.prep.vocabulary import adopt_tokenizer, with_chat_markers
 
         ours, theirs = (adopt_tokenizer(str(file)) for file in (self.tokenizer_file, path))
-        return vocabulary_sha256(with_chat_markers(ours)) == vocabulary_sha256(theirs)
+        ours = with_chat_markers(ours) if plus_chat_markers else ours
+        same_file = ours.definition == theirs.definition
+        return same_file or vocabulary_sha256(ours) == vocabulary_sha256(theirs)
 
     def warn_if_interim(self) -> None:
         if self.is_interim:
@@ -172,7 +167,7 @@ def pin_model_name(name: str) -> str:
 
 def open_parent(name: str, parent: Parent) -> ModelFiles:
     """The very weights that a run started from."""
-    advice = "Put that model back there, or go on with the run once with --init-from its new place."
+    advice = "Put that model back there, or resume the run once with --init-from NEW_PLACE."
     try:
         model = _open_revision_or_newest(name, parent.revision)
     except UsageError as error:
@@ -258,7 +253,7 @@ def from_checkpoint(checkpoint: Checkpoint) -> ModelFiles:
     if stage.objective != record.objective:  # one step crossed the whole of a short stage
         stage = next(each for each in recipe.stages if each.objective == record.objective)
     longest = record.run.data.summary["document_tokens"]["longest"]
-    context = recipe.context_met(record.progress, longest)
+    context = recipe.context_seen(record.progress, longest)
     if current.parent and stage.kind.has_causal_mode:  # it still reads as far as its parent did
         inherited = current.parent.context
         context = inherited if recipe.trains_noisy_only else max(context, inherited)

@@ -97,17 +97,9 @@ def _shape(config: dict[str, Any], name: str) -> Shape:
     kind = config.get("model_type")
     rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
     rope_type = rope.get("rope_type") or rope.get("type") or "default"
-    objections = [f"its architecture is {kind}"] * (kind not in ("llama", "qwen3"))
-    objections += [f"it has {key}" for key in _UNSUPPORTED if config.get(key)]
-    objections += [f"its RoPE is of type {rope_type}"] * (rope_type not in ("default", "llama3"))
-    if (activation := config.get("hidden_act", "silu")) != "silu":
-        objections.append(f"its activation is {activation}")
-    if rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 1)) != 1:
-        objections.append("its RoPE is partial")
-    if objections:
+    if objection := _objection(config, rope, rope_type):
         raise UsageError(
-            f"{name} cannot be used: {objections[0]}. The network expresses plain Llama and "
-            "Qwen3 models only."
+            f"{name} cannot be used: {objection}. Only plain Llama and Qwen3 models are supported."
         )
     heads = config["num_attention_heads"]
     implied = {
@@ -125,3 +117,17 @@ def _shape(config: dict[str, Any], name: str) -> Shape:
         "rope_bands": [rope[key] for key in _BANDS] if rope_type == "llama3" else None,
     }
     return from_table(Shape, table, f"The config of {name}")
+
+
+def _objection(config: dict[str, Any], rope: dict[str, Any], rope_type: str) -> str | None:
+    if (kind := config.get("model_type")) not in ("llama", "qwen3"):
+        return f"its architecture is {kind}"
+    for key in filter(config.get, _UNSUPPORTED):
+        return f"it has {key}"
+    if rope_type not in ("default", "llama3"):
+        return f"its RoPE is of type {rope_type}"
+    if (activation := config.get("hidden_act", "silu")) != "silu":
+        return f"its activation is {activation}"
+    if rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 1)) != 1:
+        return "its RoPE is partial"
+    return None

@@ -109,7 +109,7 @@ def test_after_three_tries_the_run_stops_with_its_good_weights(train, run, hub):
     clanker(*train, "--stop-at-step", 20).ok()
     good = status(run).weights_sha256
     result = clanker(*train, "--hf-repo", REPO, hook=wreck("step == 23"), env=hub.env())
-    assert result.code == 1 and result.err.count("It goes on with half") == 3
+    assert result.code == 1 and result.err.count("Training resumes at half") == 3
     assert (status(run).state, status(run).step, status(run).weights_sha256) == ("failed", 20, good)
     assert clanker("status", REPO, "--json", env=hub.env()).json()["weights_sha256"] == good
     assert "model.safetensors" not in hub.files(REPO)

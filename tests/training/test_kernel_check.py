@@ -143,7 +143,7 @@ def test_wrong_code_stays_replaced_when_memory_is_too_short_to_check_the_next(mo
     with flash_on_cpu():
         (batch,) = work.batches(work.main_stage, 1)
         kernels = KernelCheck(work.config, CPU).checked(COMPILED, batch, shape=None)
-    assert kernels.split_reductions and "too short to check" in caplog.text
+    assert kernels.split_reductions and "too little memory to check" in caplog.text
 
 
 def test_a_micro_batch_that_shrinks_in_mid_run_is_checked_again(monkeypatch):

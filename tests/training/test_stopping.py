@@ -64,9 +64,9 @@ def test_the_box_reserves_two_steps_and_what_it_is_told():
     box = TimeBox(100, lambda: now[0])
     box.note_step(10, SHORT)
     now[0] = 48
-    assert box.has_room(SHORT, 30)
+    assert box.has_time(SHORT, 30)
     now[0] = 49
-    assert not box.has_room(SHORT, 30)
+    assert not box.has_time(SHORT, 30)
     assert 99 < box.upload_deadline(saved_at=70) < 100
     box.on_signal(signal.SIGTERM)
     assert box.upload_deadline(saved_at=50) == 75
@@ -75,7 +75,7 @@ def test_the_box_reserves_two_steps_and_what_it_is_told():
 def test_the_box_reserves_more_for_a_step_with_longer_spans():
     box, long = TimeBox(35, lambda: 0), StepShape(rows=1, row_len=1024, span=1024)
     box.note_step(10, SHORT)
-    assert box.has_room(SHORT, 0) and not box.has_room(long, 0)
+    assert box.has_time(SHORT, 0) and not box.has_time(long, 0)
 
 
 def test_a_box_too_short_for_a_step_says_so(train, run):

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from clanker.devices.fallbacks import describe_fallback
+from clanker.devices.fallbacks import warn_of_fallback
 from clanker.devices.kernel_choice import tf32_products
 from clanker.devices.toolchain import missing_build_tools
 from clanker.errors import ClankerError, summary_of
@@ -83,7 +83,7 @@ class KernelCheck:
                 kernels = candidate
         except torch.OutOfMemoryError:
             tokens = f"{len(batch.tokens):,}"
-            log.warning("Memory is too short to check the kernels on %s tokens.", tokens)
+            log.warning("There is too little memory to check the kernels on %s tokens.", tokens)
         self._seen.add((kernels, key))
         gc.collect()
         torch.cuda.empty_cache()
@@ -91,10 +91,10 @@ class KernelCheck:
 
     def fall_back(self, kind: str, cause: str) -> None:
         self.fallbacks[kind] = cause
-        log.warning("%s", describe_fallback(kind, cause))
+        warn_of_fallback(kind, cause)
 
     def _candidates(self, kernels: Kernels, batch: Batch) -> Iterator[Kernels]:
-        """Ever plainer kernels, until some agree with the reference."""
+        """Ever simpler kernels, until some agree with the reference."""
         network = random_network(replace(self.config, n_layers=1), self.device, kernels.dtype)
         in_parts = [batch.part(*edges) for edges in batch.parts(_UNCOMPILED_TOKENS)]
         with tf32_products(self.device, allowed=False):
@@ -113,12 +113,12 @@ class KernelCheck:
 
         while problem := problem_of(kernels, [batch]):
             if kernels.compiler and not problem_of(replace(kernels, compiler=None), in_parts):
-                kernels = self._with_plainer_compiler(kernels, problem)
+                kernels = self._with_simpler_compiler(kernels, problem)
             else:
-                kernels = self._with_plainer_attention(kernels, problem)
+                kernels = self._with_simpler_attention(kernels, problem)
             yield kernels
 
-    def _with_plainer_compiler(self, kernels: Kernels, problem: str) -> Kernels:
+    def _with_simpler_compiler(self, kernels: Kernels, problem: str) -> Kernels:
         """Inductor's fused reductions have corrupted gradients before (pytorch 193061, 190796)."""
         if kernels.split_reductions:
             self.fallbacks.pop("split_reductions", None)
@@ -127,14 +127,16 @@ class KernelCheck:
         self.fall_back("split_reductions", f"the compiled code {problem}")
         return replace(kernels, split_reductions=True)
 
-    def _with_plainer_attention(self, kernels: Kernels, problem: str) -> Kernels:
+    def _with_simpler_attention(self, kernels: Kernels, problem: str) -> Kernels:
         if self.flash_3:
             use_flash_3(False)
             self.flash_3 = False
             self.fall_back("no_flash_3", f"version 3 {problem}")
             return kernels
         if kernels.attention is span_attention:
-            raise ClankerError(f"Even the plainest kernels {problem} here. Try --precision fp32.")
+            raise ClankerError(
+                f"Even the uncompiled SDPA kernels {problem} here. Try --precision fp32."
+            )
         self.fallbacks.pop("no_flash_3", None)
         self.fall_back("no_flash", f"that kernel {problem}")
         return replace(kernels, attention=span_attention)
