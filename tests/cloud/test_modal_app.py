@@ -21,7 +21,7 @@ from tests.support.runs import assert_close_weights, last_step, status
 
 def test_a_session_preps_on_cpus_then_trains_and_resumes_on_its_name_alone(modal, flags, run, twin):
     first = modal.run(*flags, "--gpu", "h100!", "--stop-at-step", 12).ok()
-    assert re.search(r"0\.1 h on h100! costs about \$0\.44 .* at most \$1\.5", first.out)
+    assert re.search(r"0\.1 h on h100! costs about \$0\.48 .* at most \$1\.67", first.out)
     assert "--detach" in first.out
     assert first.err.index("text in 'text'") < first.err.index("goes from the start")
     (prepare,), (train,) = modal.named("prepare"), modal.named("train")
