@@ -29,8 +29,7 @@ from clanker.model import (
 )
 from clanker.weights.hf_config import make_config
 
-_BATCHES = (1, 8)
-_PROMPT_TOKENS, _NEW_TOKENS, _ROUNDS = 128, 128, 3
+_NEW_TOKENS, _ROUNDS = 128, 3
 
 
 def decoding(work: Workload, device: torch.device) -> Iterator[dict[str, Any]]:
@@ -51,10 +50,10 @@ def decoding(work: Workload, device: torch.device) -> Iterator[dict[str, Any]]:
         (blocks, "speculative"),
         (both_ways, "ancestral"),
     ):
-        for batch in _BATCHES:
+        for prompts in _batches(work):
             yield {
                 "strategy": strategy,
-                **_ours(runner, objective, strategy, _prompts(work, batch)),
+                **_ours(runner, objective, strategy, prompts),
             }
 
 
@@ -71,21 +70,23 @@ def stock_decoding(work: Workload, device: torch.device) -> Iterator[dict[str, A
             transformers.AutoConfig.for_model(**table), dtype=inference_kernels(device).dtype
         ).eval()
     model.generation_config.eos_token_id = None
-    for batch in _BATCHES:
-        ids = torch.as_tensor(_prompts(work, batch), device=device)
+    for prompts in _batches(work):
+        ids = torch.as_tensor(prompts, device=device)
 
         def generate(ids: torch.Tensor = ids) -> int:
             options = {"do_sample": False, "cache_implementation": "static"}
             out = model.generate(
                 ids, attention_mask=torch.ones_like(ids), max_new_tokens=_NEW_TOKENS, **options
             )
-            return out.cpu().shape[1] - _PROMPT_TOKENS
+            return out.cpu().shape[1] - ids.shape[1]
 
-        yield {"strategy": "causal", **_timed(generate, batch)}
+        yield {"strategy": "causal", **_timed(generate, prompts)}
 
 
-def _prompts(work: Workload, batch: int) -> np.ndarray:
-    return np.random.default_rng(0).integers(work.config.mask_id, size=(batch, _PROMPT_TOKENS))
+def _batches(work: Workload) -> list[np.ndarray]:
+    """One short prompt, eight of them, and one that leaves the context just room for the rest."""
+    sizes = (1, 128), (8, 128), (1, work.recipe.seq_len - _NEW_TOKENS)
+    return [np.random.default_rng(0).integers(work.config.mask_id, size=size) for size in sizes]
 
 
 def _ours(
@@ -95,17 +96,17 @@ def _ours(
         tasks = []
         for prompt in prompts:
             tokens = np.concatenate([prompt, np.full(_NEW_TOKENS, objective.mask_id)])
-            rng = np.random.default_rng(0)
+            rng = torch.Generator()
             state = Decoding(tokens, tokens == objective.mask_id, rng, len(tokens))
             decoder = objective.decoder(state, Sampling(strategy, temperature=0))
             tasks.append(Task(decoder, len(tokens)))
         runner.run(tasks)
         return max(task.passes for task in tasks)
 
-    return _timed(generate, len(prompts))
+    return _timed(generate, prompts)
 
 
-def _timed(generate: Callable[[], int], batch: int) -> dict[str, Any]:
+def _timed(generate: Callable[[], int], prompts: np.ndarray) -> dict[str, Any]:
     """`generate` returns its count of passes. The time includes reading the prompts."""
     times = []
     for _ in range(1 + _ROUNDS):
@@ -114,8 +115,9 @@ def _timed(generate: Callable[[], int], batch: int) -> dict[str, Any]:
         times.append(time.perf_counter() - began)
     seconds = statistics.median(times[1:])
     return {
-        "batch": batch,
-        "new_tokens_per_second": round(batch * _NEW_TOKENS / seconds),
+        "batch": len(prompts),
+        "prompt_tokens": prompts.shape[1],
+        "new_tokens_per_second": round(len(prompts) * _NEW_TOKENS / seconds),
         "passes_per_second": round(passes / seconds),
         "first_round_seconds": round(times[0], 1),
     }

@@ -2,7 +2,6 @@
 
 import time
 
-import numpy as np
 import torch
 
 from benchmarks.reporting import memory_bytes, parser, show
@@ -41,7 +40,7 @@ def main() -> None:
     loss = float(token_losses(network, KERNELS, batch).mean())
     scored = time.perf_counter()
     tokens[-_BLOCK:] = _MASK_ID
-    state = Decoding(ids := tokens.numpy(), ids == _MASK_ID, np.random.default_rng(0), asked.length)
+    state = Decoding(ids := tokens.numpy(), ids == _MASK_ID, generator, asked.length)
     Runner(network, KERNELS).run([Task(diffusion_decoder(state, Sampling(steps=1)), asked.length)])
     results = {
         "length": asked.length,

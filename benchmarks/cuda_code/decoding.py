@@ -115,7 +115,7 @@ def task_of(
     objective: Objective, prompt: Sequence[int], count: int, sampling: Sampling
 ) -> tuple[Task, Decoding]:
     tokens = np.array([*prompt, *[objective.mask_id] * count])
-    masked, generator = np.arange(len(tokens)) >= len(prompt), np.random.default_rng(len(tokens))
+    masked, generator = np.arange(len(tokens)) >= len(prompt), torch.Generator().manual_seed(0)
     state = Decoding(tokens, masked, generator, _CONTEXT, frozenset([objective.eot_id]))
     return Task(objective.decoder(state, sampling), len(tokens)), state
 

@@ -31,9 +31,8 @@ from clanker.model import (
 
 _VOCAB_SIZE = 8192  # the head is not compiled, so its size does not matter
 _TOLERANCE = 0.15  # in nats; bf16 rounding stays several times below it
-# For each batch its rows and its width. A shape comes twice, so that its graph gets new inputs.
-_BATCHES = ((1, 1), (1, 1), (3, 5), (3, 5), (2, 1))
-_PROMPT_TOKENS = 9
+# Rows, width and prompt length. A shape comes twice, so that its graph gets new inputs.
+_BATCHES = ((1, 1, 9), (1, 1, 9), (3, 5, 9), (3, 5, 9), (2, 1, 9), (1, 2, 1024))
 
 
 def checked_runner(
@@ -86,11 +85,11 @@ class _Check:
         """Of the likeliest tokens. Unlike their ids, these hardly move where two nearly tie."""
         generator, chances = np.random.default_rng(0), list[float]()
 
-        def script(width: int) -> Decoder:
+        def script(width: int, start: int) -> Decoder:
             def tokens(count: int) -> np.ndarray:
                 return generator.integers(self._network.config.vocab_size, size=count)
 
-            yield Prefill(tokens(start := _PROMPT_TOKENS), 0, is_causal=True)
+            yield Prefill(tokens(start), 0, is_causal=True)
             draws, everyone = [Draw(width - 1, 0.5, frozenset())], range(width)
             # A nucleus so small holds only the likeliest token, and still takes the whole draw.
             for layout, sampling in (
@@ -101,6 +100,6 @@ class _Check:
                 chances.extend([*answer.chances, *np.ravel(answer.draft_chances)])
                 start += width
 
-        for rows, width in _BATCHES:
-            runner.run([Task(script(width), _PROMPT_TOKENS + 2 * width) for _ in range(rows)])
+        for rows, width, start in _BATCHES:
+            runner.run([Task(script(width, start), start + 2 * width) for _ in range(rows)])
         return np.log(chances)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+import torch
 
 from clanker.data.tokenizer import Tokenizer
 from clanker.errors import UsageError
@@ -154,7 +155,7 @@ class Generator:
         state = Decoding(
             np.array(tokens, np.int64),
             np.array(masked, bool),
-            np.random.default_rng(derive_seed("sample", options.seed or 0, request.number)),
+            torch.Generator().manual_seed(derive_seed("sample", options.seed or 0, request.number)),
             self.context,
             frozenset(self.tokenizer.control_ids - request.stop_ids),
             request.stop_ids,

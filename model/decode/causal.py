@@ -27,9 +27,7 @@ class _Window:
         self._state, self._sampling, self._eot_id = state, sampling, eot_id
         self._start = -1
         self.cached = 0  # tokens from its start
-        self._first_open = state.first_open() or 0
-        own_generator = state.generator.spawn(1)[0]
-        self._uniforms = own_generator.random(len(state.tokens) - self._first_open)
+        self._uniforms: dict[int, float] = {}  # by place, drawn in the order of the places
 
     def uncached(self, place: int, most: int) -> Generator[Question, Answer, Ids]:
         """The tokens that the pass for `place` must be fed. More than `most` are prefilled."""
@@ -82,7 +80,9 @@ class _Window:
         return Query(tokens, self.cached, self.cached, layout, self._sampling, draws)
 
     def _draw(self, index: int, place: int) -> Draw:
-        return Draw(index, self._uniforms[place - self._first_open], self._state.banned_at(place))
+        if place not in self._uniforms:
+            (self._uniforms[place],) = self._state.uniforms_for_draws(1, self._sampling)
+        return Draw(index, self._uniforms[place], self._state.banned_at(place))
 
 
 def causal_decoder(state: Decoding, sampling: Sampling, eot_id: int) -> Decoder:

@@ -16,13 +16,14 @@ def fill_block(state: Decoding, sampling: Sampling, block: slice, ask: Ask) -> D
     steps_left = sampling.steps
     while len(places := block.start + np.flatnonzero(state.masked[block])):
         if sampling.strategy == "ancestral":
-            places = _ancestral_choice(places[: sampling.front], steps_left, state.generator)
+            places = _ancestral_choice(places[: sampling.front], steps_left, state)
         if len(places):
             may_stop = not (sampling.starts_with_text and state.masked.all())
             also_banned = frozenset() if may_stop else state.stop_ids
+            uniforms = state.uniforms_for_draws(len(places), sampling)
             draws = [
                 Draw(place - block.start, uniform, state.banned_at(place) | also_banned)
-                for place, uniform in zip(places, state.generator.random(len(places)), strict=True)
+                for place, uniform in zip(places, uniforms, strict=True)
             ]
             answer = yield from ask(draws)
             for chosen in _surest(np.array(answer.chances), sampling, steps_left):
@@ -30,12 +31,12 @@ def fill_block(state: Decoding, sampling: Sampling, block: slice, ask: Ask) -> D
         steps_left = steps_left and max(steps_left - 1, 1)
 
 
-def _ancestral_choice(places: Ids, steps_left: int | None, generator: np.random.Generator) -> Ids:
+def _ancestral_choice(places: Ids, steps_left: int | None, state: Decoding) -> Ids:
     """From rate t to s, each token is revealed with probability (t - s) / t.
 
     One at a time in a random order is the limit of that, with no error from discrete steps.
     """
-    uniforms = generator.random(len(places))
+    uniforms = state.uniforms(len(places))
     return places[[uniforms.argmin()]] if steps_left is None else places[uniforms * steps_left < 1]
 
 

@@ -5,7 +5,7 @@ it depends on a value that is on the device, so it can be captured as a CUDA gra
 follows gpt-fast's.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import numpy as np
@@ -21,6 +21,8 @@ from .cache import Cache
 from .draw import CANDIDATES, Bans, draw
 from .packing import Shape
 from .queries import Prefill
+
+_LONG_COLUMNS, _FEW_QUERIES = 1024, 512
 
 
 class Passes:
@@ -39,10 +41,14 @@ class Passes:
         wanted, banned = inputs.wanted.long()
         mask = self._mask(_visible(shape, inputs.cached, columns, seen_from, seen_until))
         rows = torch.arange(shape.rows, device=self.device)[:, None]
+        queries = shape.rows * shape.width * self._group
+        is_long_and_narrow = shape.columns > _LONG_COLUMNS and queries <= _FEW_QUERIES
+        # Only with compiled kernels, which have passed the start-up check.
+        kernel = _by_products if is_long_and_narrow and self._kernels.compiler else sdpa
 
         def attend(layer: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             layer[:, rows, :, columns] = torch.stack([k, v], 1).unflatten(0, columns.shape)
-            return _attention(q, layer[:, : shape.rows, :, : shape.columns], mask)
+            return _attention(q, layer[:, : shape.rows, :, : shape.columns], mask, kernel)
 
         hidden = self._network.hidden(
             ids.flatten(),
@@ -75,7 +81,7 @@ class Passes:
             for (row, part), mask, own_q, kv in zip(prefills.items(), masks, *pieces, strict=True):
                 seen = layer[:, row : row + 1, :, 1 : 1 + part.start + len(own_q)]
                 seen[:, 0, :, part.start :] = kv
-                outputs.append(_attention(own_q, seen, mask))
+                outputs.append(_attention(own_q, seen, mask, sdpa))
             return torch.cat(outputs)
 
         tokens, positions = (to_device(torch.from_numpy(x), self.device) for x in (ids, places))
@@ -106,12 +112,26 @@ def _visible(
     return (first[:, None] <= token) & (token < until[:, None])
 
 
-def _attention(q: Tensor, cached: Tensor, mask: Tensor | None) -> Tensor:
+def _attention(
+    q: Tensor, cached: Tensor, mask: Tensor | None, kernel: Callable[..., Tensor]
+) -> Tensor:
     """`q` is [rows * tokens, heads, head_dim], and `cached` is a slice of a layer's cache.
 
     The queries that share a key head stand as one longer head, so no key is repeated.
     """
     _, rows, kv_heads, _, head_dim = cached.shape
     by_head = q.view(rows, len(q) // rows, kv_heads, -1).transpose(1, 2)
-    out = sdpa(by_head.reshape(rows, kv_heads, -1, head_dim), *cached, attn_mask=mask)
+    out = kernel(by_head.reshape(rows, kv_heads, -1, head_dim), *cached, attn_mask=mask)
     return out.reshape(by_head.shape).transpose(1, 2).reshape(q.shape)
+
+
+def _by_products(q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor) -> Tensor:
+    """SDPA, written out for few queries and many keys.
+
+    With a mask, torch's fused kernel gives each head's keys to one of a GPU's multiprocessors, and
+    leaves the others idle. A product spreads the keys over all of them.
+    """
+    in_fp32 = {"out_dtype": torch.float32} if q.is_cuda and q.dtype.itemsize == 2 else {}
+    scores = torch.bmm(q.flatten(0, 1), k.flatten(0, 1).mT, **in_fp32).unflatten(0, q.shape[:2])
+    weights = torch.add(attn_mask, scores, alpha=q.shape[-1] ** -0.5).softmax(dim=-1)
+    return weights.to(v.dtype) @ v

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 Ids = NDArray[np.int64]  # tokens, places or positions
@@ -41,7 +42,7 @@ class Decoding:
 
     tokens: Ids
     masked: NDArray[np.bool_]
-    generator: np.random.Generator
+    generator: torch.Generator
     context: int  # the most tokens that the network is shown at once
     banned: frozenset[int] = frozenset()
     stop_ids: frozenset[int] = frozenset()  # the sequence ends before the first of them
@@ -51,6 +52,14 @@ class Decoding:
 
     def first_open(self) -> int | None:
         return int(self.masked.argmax()) if self.masked.any() else None
+
+    def uniforms(self, count: int) -> NDArray[np.float64]:
+        return torch.rand(count, generator=self.generator, dtype=torch.float64).numpy()
+
+    def uniforms_for_draws(self, count: int, sampling: Sampling) -> NDArray[np.float64]:
+        """At temperature 0 none are used up, so the seed only decides the order of the places."""
+        is_cold = sampling.temperature < _LEAST_TEMPERATURE
+        return np.zeros(count) if is_cold else self.uniforms(count)
 
     def banned_at(self, place: int) -> frozenset[int]:
         if self.restricted is not None and self.restricted[0] == place:

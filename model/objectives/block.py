@@ -163,6 +163,6 @@ class BlockDiffusion(Causal):
     def decoder(self, state: Decoding, sampling: Sampling) -> Decoder:
         if sampling.strategy == "causal":
             return causal_decoder(state, sampling, self.eot_id)
-        block = np.full(sampling.block_len or self.block_len, self.mask_id)
+        block = np.full(min(sampling.block_len or self.block_len, state.context), self.mask_id)
         decoder = speculative_decoder if sampling.strategy == "speculative" else block_decoder
         return decoder(state, sampling, self.eot_id, block)

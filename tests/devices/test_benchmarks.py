@@ -66,7 +66,7 @@ def test_the_gpu_benchmark_times_every_stage_and_the_baseline_with_few_packages(
     assert stages == [("ours", 2), ("ours", 1), ("ours", 3), ("ours", 4), ("baseline", 2)]
     decoded = [line for line in map(json.loads, printed.splitlines()) if "decoding" in str(line)]
     ways = [line["strategy"] for line in decoded if line.get("new_tokens_per_second")]
-    assert ways == ["causal"] * 2 + ["speculative"] * 2 + ["ancestral"] * 2
+    assert ways == ["causal"] * 3 + ["speculative"] * 3 + ["ancestral"] * 3
     assert decoded[-1]["skipped"] == "transformers is not installed"
     late = subprocess.run([*command, "--minutes", "0"], cwd=ROOT, capture_output=True, text=True)
     assert late.returncode == 1 and late.stdout.count("out of time") == 4

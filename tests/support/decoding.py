@@ -1,12 +1,13 @@
 """Decoders, run by the product's own runner."""
 
 import numpy as np
+import torch
 
 from clanker.model import Decoding, Task
 
 
 def state_of(tokens, mask_id, seed=0, context=64, banned=(), stop_ids=()):
-    tokens, generator = np.array(tokens, np.int64), np.random.default_rng(seed)
+    tokens, generator = np.array(tokens, np.int64), torch.Generator().manual_seed(seed)
     return Decoding(
         tokens, tokens == mask_id, generator, context, frozenset(banned), frozenset(stop_ids)
     )

@@ -151,3 +151,24 @@ def test_a_cpus_faster_product_for_decoding_gives_the_plain_ones_numbers():
     x, weight = torch.randn(5, 512)[::2], torch.randn(384, 512)
     with torch.inference_mode():
         torch.testing.assert_close(linear(x, weight), x @ weight.T, atol=1e-3, rtol=0)
+
+
+def test_attention_by_products_writes_the_text_of_the_fused_kernel(monkeypatch):
+    monkeypatch.setattr("clanker.model.kernels._compile", lambda function, *_: function)
+    calls, by_products = [], passes._by_products
+    monkeypatch.setattr(
+        passes, "_by_products", lambda *a, **k: calls.append(1) or by_products(*a, **k)
+    )
+    texts = []
+    for kernels in (KERNELS, Kernels(torch.float64, compiler="inductor")):
+        assert not calls
+        states = [state_of([1, 2, 0] * n + [MASK] * 9, MASK, context=2048) for n in (2, 350)]
+        runner = Runner(few_words_network(), kernels)
+        texts.append(finish(runner, BLOCKS.decoder, states, Sampling("speculative"))[0])
+    assert calls and texts[0] == texts[1]
+
+
+def test_a_block_is_no_longer_than_the_context():
+    runner, state = Runner(few_words_network(), KERNELS), state_of([1, MASK, MASK, MASK], MASK)
+    finish(runner, BLOCKS.decoder, [state], Sampling("ancestral", block_len=10**12))
+    assert not state.masked.any()
