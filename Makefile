@@ -10,7 +10,7 @@ demo: .venv/.product
 	$(BIN)/clanker demo
 
 test: .venv/.tools
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 -m "not slow and not network"
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal -m "not slow and not network"
 
 # What `test` leaves out: long scenarios, and whatever installs or downloads.
 test-slow: .venv/.tools

@@ -5,6 +5,7 @@ Reading is strict: an unknown key or a value of the wrong type is an error that 
 
 import dataclasses
 import difflib
+import functools
 import json
 import math
 import types
@@ -16,6 +17,8 @@ from typing import Any, Literal, TypeVar
 from clanker.errors import UsageError
 
 T = TypeVar("T")
+
+_type_hints = functools.cache(typing.get_type_hints)
 Table = dict[str, Any]
 
 _NAMES = {
@@ -58,13 +61,13 @@ def from_table(cls: type[T], table: object, where: str) -> T:
     for name, field in fields.items():
         if name not in table and field.default is field.default_factory is dataclasses.MISSING:
             raise UsageError(f"{where} lacks the key {name!r}.")
-    hints = typing.get_type_hints(cls)
+    hints = _type_hints(cls)
     return cls(**{key: _read(hints[key], item, f"{where}: {key}") for key, item in table.items()})
 
 
 def read_field(cls: type, name: str, value: Any, where: str) -> Any:
     """One field of `cls`, held to the same rules as in a table."""
-    hints = typing.get_type_hints(cls)
+    hints = _type_hints(cls)
     if name not in hints:
         raise _unknown_key(name, hints, where)
     return _read(hints[name], value, f"{where}: {name}")

@@ -15,7 +15,7 @@ from clanker.cloud.options import CloudOptions
 from clanker.devices.cards import FREE_EGRESS_GIB
 from clanker.launch.checks import check_recipe, check_values
 from clanker.launch.options import LaunchOptions, MachineOptions
-from clanker.mirror.options import DEFAULT_MIRROR_MINUTES
+from clanker.mirror.options import MirrorOptions
 from clanker.options import collect
 from clanker.planning.estimate import SESSION_OVERHEAD_HOURS
 from clanker.planning.modal_hardware import PREP_HARDWARE, Hardware
@@ -158,6 +158,6 @@ def test_the_mirror_that_is_advised_on_modal_stays_within_the_free_egress(said):
     checkpoint_gib = json.loads(said(*flags, 1, "--json"))["mirror_bytes"] / 4.5 / 2**30
     for hours in (20, 70, 500):
         advised = re.search(r"--mirror-minutes (\d+)", said(*flags, hours))
-        minutes = int(advised[1]) if advised else DEFAULT_MIRROR_MINUTES
-        assert minutes >= DEFAULT_MIRROR_MINUTES
+        minutes = int(advised[1]) if advised else MirrorOptions.mirror_minutes
+        assert minutes >= MirrorOptions.mirror_minutes
         assert 60 * hours / minutes * checkpoint_gib < FREE_EGRESS_GIB

@@ -3,11 +3,11 @@
 import os
 import pty
 import subprocess
-import sys
 from contextlib import suppress
 
 import pyte
 
+from tests.support import forks
 from tests.support.commands import ROOT, clanker, clean_environment
 
 
@@ -15,7 +15,7 @@ def on_a_terminal(*arguments):
     """All that was sent to the terminal, and the screen at the end."""
     ours, theirs = pty.openpty()
     environment = clean_environment() | {"TERM": "xterm", "COLUMNS": "120", "LINES": "40"}
-    command = [sys.executable, "-m", "clanker", *map(str, arguments)]
+    command = [forks.python(), "-P", "-m", "clanker", *map(str, arguments)]
     sent, screen = b"", pyte.Screen(120, 40)
     with subprocess.Popen(
         command, stdout=theirs, stderr=theirs, env=environment, cwd=ROOT

@@ -296,7 +296,9 @@ def test_a_containers_paths_are_shown_by_their_volumes(services, printed, shown)
     assert replace(services, root=Path("/vol"), app_name="app").with_volume_names(printed) == shown
 
 
-def test_a_limit_that_was_set_on_a_rented_box_can_be_raised_on_modal(services, corpus):
+def test_a_limit_that_was_set_on_a_rented_box_can_be_raised_on_modal(
+    services, corpus, forked_children
+):
     flags = (*QUICK, f"--source={corpus}", "--vocab-size=300", "--steps=2")
     roots = ["--runs-root", services.runs_root, "--data-root", services.data_root]
     on_a_box = ["--run", "mine", "--max-dollars", 5, "--dollars-per-hour", 1, "--stop-at-step", 1]

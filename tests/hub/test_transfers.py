@@ -22,7 +22,7 @@ WEIGHTS = "model.safetensors"
 
 
 @pytest.fixture
-def use_hub(hub, monkeypatch):
+def use_hub(hub, forked_children, monkeypatch):
     """Transfers run in children, which read their settings from the environment."""
 
     def use(**settings):

@@ -6,7 +6,15 @@ import time
 
 import pytest
 
-from tests.support.commands import STEP, WAIT_FOR_SAVES, Command, before_call, clanker, twin_flags
+from tests.support.commands import (
+    STEP,
+    WAIT_FOR_SAVES,
+    Command,
+    before_call,
+    clanker,
+    gate_at,
+    twin_flags,
+)
 from tests.support.hub import READ_TOKEN, TOKEN
 from tests.support.runs import last_step, logged, status, steps_on_disk
 
@@ -105,7 +113,7 @@ def test_passing_errors_and_lost_replies_are_retried(mirrored, hub, run):
     hub.fault = lambda route, path: (
         next(faults, None) if route in WRITES and last_step(run) else None
     )
-    mirrored("--stop-at-step", 4).wait().ok()
+    mirrored("--stop-at-step", 4, env=hub.env(timeout=6)).wait().ok()
     assert (hub.steps(REPO), next(faults, "used")) == ([4], "used")
 
 
@@ -169,12 +177,15 @@ def test_a_signal_during_an_upload_ends_with_a_run_that_resumes(mirrored, hub, r
     assert status(run).weights_sha256 == status(twin).weights_sha256
 
 
-def test_the_checkpoint_being_uploaded_is_not_pruned(mirrored, hub, run):
-    hub.fault = lambda route, path: "hang" if route in WRITES and last_step(run) else None
-    pace = before_call(STEP, "time.sleep(1.5 if calls == 3 else 0.15 if calls < 12 else 100)")
-    command = mirrored("--steps", 100, "--ckpt-every", 2, hook=pace, env=hub.env(timeout=100))
-    command.until(lambda: len(steps_on_disk(run)) == 3 and steps_on_disk(run)[-1] >= 8)
-    assert steps_on_disk(run)[0] == 2
+def test_the_checkpoint_being_uploaded_is_not_pruned(mirrored, hub, run, tmp_path):
+    gate = tmp_path / "gate"  # opens once the upload of step 2 hangs
+    hub.fault = lambda route, path: (
+        gate.touch() or "hang" if route in WRITES and last_step(run) else None
+    )
+    hook = WAIT_FOR_SAVES + gate_at(3, gate) + gate_at(10, tmp_path / "never")
+    command = mirrored("--steps", 100, "--ckpt-every", 2, hook=hook, env=hub.env(timeout=100))
+    command.until(lambda: last_step(run) == 9)
+    assert steps_on_disk(run) == [2, 6, 8]
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,11 +10,15 @@ from clanker.model.flash import flash_backward, flash_forward
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.flash_stand_in import flash_on_cpu
+from clanker.data.rows import Rows
 from clanker.devices import kernel_choice
 from clanker.devices.cards import card_named
 from clanker.model import (
+    BlockDiffusion,
     Kernels,
     Network,
+    Runner,
+    Sampling,
     causal_batch,
     dense_attention,
     flash_attention,
@@ -28,8 +33,10 @@ from clanker.training.engines.pytorch.engine import TorchEngine
 from clanker.training.engines.pytorch.optimizer import orthogonalize
 from clanker.weights.loading import network_config
 from tests.support.commands import ROOT
+from tests.support.decoding import finish, state_of
 from tests.support.networks import (
     CPU,
+    MASK,
     VOCAB,
     gradients,
     random_batch,
@@ -160,9 +167,13 @@ def test_sdpa_is_always_kept_from_cudnn(monkeypatch):
     monkeypatch.setattr(F, "scaled_dot_product_attention", noting)
     small_network()(random_batch([8]), Kernels())
     assert allowed == [False, False] and torch.backends.cuda.cudnn_sdp_enabled()
-    sources = [*ROOT.glob("model/**/*.py"), *ROOT.glob("clanker/**/*.py")]
-    callers = [path.name for path in sources if "scaled_dot_product" in path.read_text()]
-    assert callers == ["flash.py"]
+    blocks = BlockDiffusion(mask_id=MASK, eot_id=MASK - 1, block_len=4)
+    rows = Rows.of_documents([np.arange(16)])
+    small_network()(blocks.training_batch(rows, 16, 16, torch.Generator()), Kernels())
+    in_training = len(allowed)
+    states = [state_of([1, MASK], MASK)]
+    finish(Runner(small_network(), Kernels()), blocks.decoder, states, Sampling("causal"))
+    assert 2 < in_training < len(allowed) and not any(allowed)
 
 
 def test_tf32_is_allowed_for_a_gpus_step_and_not_left_on():

@@ -41,7 +41,8 @@ tensors.save_file = torn
 """  # noqa: E501
 
 
-def test_a_kill_at_every_operation_of_a_save_leaves_the_old_or_the_new(train, run, twin, tmp_path):
+def test_a_kill_at_every_operation_of_a_save_leaves_the_old_or_the_new(train, run, tmp_path):
+    clanker(*train, "--ckpt-dir", twin := tmp_path / "twin", "--stop-at-step", 7).ok()
     for stop in (2, 4):
         clanker(*train, "--stop-at-step", stop).ok()
     start, seen = shutil.copytree(run, tmp_path / "start"), set()
@@ -52,7 +53,7 @@ def test_a_kill_at_every_operation_of_a_save_leaves_the_old_or_the_new(train, ru
             break
         assert code == -signal.SIGKILL
         seen.add(survivor := RunFolder(run).newest_good().step)
-        result = clanker(*train).ok()
+        result = clanker(*train, "--stop-at-step", 7).ok()
         assert f"from step {survivor}" in result.err
         assert "warning" not in result.err
         assert status(run).weights_sha256 == status(twin).weights_sha256

@@ -1,29 +1,35 @@
 """Running the real command line in real processes.
 
-They are forked from a server that has imported torch, which saves seconds on each. A `hook` is
+They are forks of a server that has imported torch, which saves seconds on each. A `hook` is
 Python source that runs in the child first: that is how faults are injected.
 """
 
 import contextlib
 import json
-import multiprocessing
-import os
-import signal
 import sys
 import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from tests.support import forks
+from tests.support.fork_server import environment_without_the_users_settings, start_servers
+
 ROOT = Path(__file__).resolve().parents[2]
 SHAPE = ["--size", "tiny", "--d-model", "32", "--n-layers", "1", "--n-heads", "2", "--d-ff", "64"]
 SHAPE += ["--seq-len", "32", "--batch", "4"]
 QUICK = [*SHAPE, "--val-every", "0", "--device", "cpu"]
 
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    ["torch", "clanker.training.assembly", "clanker.launch.chain", "clanker.prep.prepare"]
-)
+# Whether the processes that a command starts are forks too. Those cannot be stopped with SIGSTOP.
+fork_children = False
+_MAIN = """
+import os, signal, sys, time, torch
+from pathlib import Path
+from clanker.cli.main import main
+sys.executable, arguments = {python!r}, sys.argv[1:]
+exec({hook!r}, dict(os=os, time=time, signal=signal, torch=torch, Path=Path))
+main(arguments=arguments)
+"""
 
 
 def twin_flags(corpus):
@@ -33,8 +39,11 @@ def twin_flags(corpus):
 
 def clean_environment():
     """Nothing of the user's, and no way to the Hub unless a test gives one."""
-    kept = {k: v for k, v in os.environ.items() if not k.startswith(("CLANKER_", "HF_", "MODAL_"))}
-    return kept | {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
+    kept = environment_without_the_users_settings()
+    return kept | {
+        "HF_HUB_OFFLINE": "1",
+        "OMP_NUM_THREADS": "1",
+    }
 
 
 @dataclass
@@ -61,37 +70,26 @@ class Result:
         return [json.loads(line) for line in self.ok().out.splitlines()]
 
 
-def _child(arguments, environment, cwd, hook, scratch):
-    import torch
-
-    import clanker
-    from clanker.cli.main import main
-
-    os.setsid()
-    os.environ.clear()
-    os.environ.update(environment)
-    os.chdir(cwd)
-    for number, name in enumerate(("in", "out", "err")):
-        os.dup2(os.open(Path(scratch, name), os.O_RDWR), number)
-    sys.stdin = open(0, closefd=False)  # noqa: SIM115
-    sys.argv = ["clanker", *arguments]
-    torch.set_num_threads(int(environment["OMP_NUM_THREADS"]))
-    clanker._STARTED = time.time()
-    exec(hook, {"os": os, "time": time, "signal": signal, "torch": torch, "Path": Path})
-    main(arguments=arguments)
-
-
 class Command:
     def __init__(self, *arguments, env=None, cwd=None, hook="", stdin=b""):
         self._scratch = tempfile.TemporaryDirectory()
-        for name in ("in", "out", "err"):
-            Path(self._scratch.name, name).write_bytes(stdin if name == "in" else b"")
-        settings = (clean_environment() | (env or {}), str(cwd or self._scratch.name), hook)
-        arguments = [str(argument) for argument in arguments]
-        self.process = _context.Process(
-            target=_child, args=(arguments, *settings, self._scratch.name)
-        )
-        self.process.start()
+        Path(self._scratch.name, "in").write_bytes(stdin)
+        start_servers()
+        afresh = not fork_children or "PYTHONPATH" in (env or {})  # which a fork would not read
+        python = sys.executable if afresh else forks.python()
+        with contextlib.ExitStack() as stack:
+            streams = [
+                stack.enter_context(Path(self._scratch.name, name).open(mode)).fileno()
+                for name, mode in (("in", "r"), ("out", "w"), ("err", "w"))
+            ]
+            self.process = forks.Fork(
+                "torch",
+                _MAIN.format(python=python, hook=hook),
+                ["clanker", *map(str, arguments)],
+                clean_environment() | (env or {}),
+                str(Path(cwd or self._scratch.name).absolute()),
+                streams,
+            )
 
     @property
     def out(self):
@@ -102,8 +100,7 @@ class Command:
         return Path(self._scratch.name, "err").read_text()
 
     def send(self, number):
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(self.process.pid, number)
+        self.process.send(number)
 
     def until(self, condition, seconds=120):
         seen = []  # it may hold for a moment only
@@ -163,6 +160,13 @@ def before_call(target, body):
         "    return original(*args, **kwargs)\n"
         "  return wrapper\n"
         f"{owner}.{attribute} = wrap({owner}.{attribute}, [])\n"
+    )
+
+
+def gate_at(step, gate):
+    """A hook that holds that step back until the file exists."""
+    return before_call(
+        STEP, f"while calls == {step} and not Path('{gate}').exists(): time.sleep(0.01)"
     )
 
 

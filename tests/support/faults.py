@@ -4,6 +4,7 @@ import contextlib
 import os
 import pty
 import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -67,6 +68,7 @@ class SmallDisk:
             raise OSError("A tmpfs cannot be mounted here.")
         self.path, self.outside = path, Path(f"/proc/{self._holder.pid}/root{path}")
         self.hook = (
+            f"import sys; sys.executable = {sys.executable!r}  # a fork would not see the disk\n"
             "import ctypes, tempfile\nhere = os.getcwd()\n"
             "for kind in ('user', 'mnt'):\n"
             f"    space = os.open('/proc/{self._holder.pid}/ns/' + kind, os.O_RDONLY)\n"

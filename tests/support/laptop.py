@@ -48,5 +48,7 @@ if __name__ == "__main__":
 
     del sys.path[0]  # this folder, whose files would shadow other modules
     hider = Hider(PathFinder, os.environ[HIDDEN_VARIABLE].split())
+    for name in [name for name in sys.modules if name.partition(".")[0] in hider.hidden]:
+        del sys.modules[name]  # in a fork, which was made with everything in sight
     sys.meta_path[sys.meta_path.index(PathFinder)] = hider
     runpy.run_module("modal", run_name="__main__", alter_sys=True)

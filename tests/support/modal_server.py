@@ -35,7 +35,7 @@ from grpclib.server import Server
 from modal._serialization import deserialize_data_format, serialize_data_format
 from modal_proto import api_pb2 as api
 
-from tests.support import laptop
+from tests.support import commands, forks, laptop
 from tests.support.commands import ROOT, Result, wait_for
 
 _GPUS = {"T4", "L4", "A10", "L40S", "A100", "A100-40GB", "A100-80GB", "RTX-PRO-6000"}
@@ -168,6 +168,8 @@ class ModalServer:
 
     def start(self, *arguments, verb=("run",), env=None, cwd=None):
         modal = [sys.executable, laptop.__file__]
+        if commands.fork_children and "PYTHONPATH" not in self.extra_env:
+            modal = [forks.python(), "-P", "-m", laptop.__name__]
         if self.laptop_python:
             modal = [self.laptop_python, "-m", "modal"]
         command = [*modal, *verb, self.app_file, *arguments]

@@ -48,6 +48,16 @@ def train(train):
     return [*train, "--steps", 60, "--ckpt-every", 5]
 
 
+@pytest.fixture
+def rolled_back(made_once, train):
+    """A run that met bad rows at step 24, and was not interrupted."""
+
+    def make(folder):
+        clanker(*train, "--ckpt-dir", folder / "run", hook=bad_rows(24)).ok()
+
+    return made_once("rolled-back", make) / "run"
+
+
 def newest(run):
     return RunFolder(run).checkpoints()[0].record
 
@@ -83,13 +93,12 @@ def test_a_blow_up_goes_back_with_half_the_rate_and_past_its_rows(train, run, hu
     ],
     ids=["before it", "in it", "after it", "a stop while in doubt"],
 )
-def test_a_rollback_survives_a_kill(train, run, tmp_path, kill):
-    clanker(*train, "--ckpt-dir", tmp_path / "twin", hook=bad_rows(24)).ok()
+def test_a_rollback_survives_a_kill(train, run, rolled_back, kill):
     assert clanker(*train, hook=bad_rows(24) + kill).code != 0
     clanker(*train, hook=bad_rows(24)).ok()
     assert len(newest(run).rollbacks) == 1
-    assert status(run).weights_sha256 == status(tmp_path / "twin").weights_sha256
-    assert logged(run) == logged(tmp_path / "twin")
+    assert status(run).weights_sha256 == status(rolled_back).weights_sha256
+    assert logged(run) == logged(rolled_back)
 
 
 @pytest.mark.parametrize(("step", "back_to"), [(1, 0), (60, 55)])
@@ -132,11 +141,10 @@ def test_doubtful_weights_are_not_published_and_another_machine_rolls_them_back(
 
 
 @pytest.mark.slow
-def test_all_ranks_roll_back_together(train, run, tmp_path):
-    clanker(*train, "--ckpt-dir", tmp_path / "twin", hook=bad_rows(24)).ok()
+def test_all_ranks_roll_back_together(train, run, rolled_back):
     for rank in start_ranks(2, *train, hooks=dict.fromkeys([0, 1], bad_rows(24))):
         rank.wait().ok()
-    assert dict(logged(run)) == pytest.approx(dict(logged(tmp_path / "twin")), rel=1e-2)
+    assert dict(logged(run)) == pytest.approx(dict(logged(rolled_back)), rel=1e-2)
 
 
 def few_scored_tokens(draw):

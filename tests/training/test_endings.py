@@ -22,6 +22,7 @@ from tests.support.commands import (
     before_call,
     clanker,
     clean_environment,
+    gate_at,
     start_ranks,
 )
 from tests.support.faults import SmallDisk, Terminal, output_to
@@ -33,13 +34,6 @@ PAUSE = "os.kill(os.getpid(), signal.SIGSTOP)"
 HANG = "time.sleep(1000)"
 BOX_SECONDS = 20
 BOX = ["--hours", BOX_SECONDS / 3600]
-
-
-def gate_at(step, gate):
-    """A hook that holds that step back until the file exists."""
-    return before_call(
-        STEP, f"while calls == {step} and not Path('{gate}').exists(): time.sleep(0.01)"
-    )
 
 
 def test_no_thread_of_a_session_is_left_to_free_its_tensors_at_exit(train, hub):
