@@ -5,7 +5,7 @@ from pathlib import Path
 
 from clanker.cli.subcommand import OutputOptions, command_of, print_json
 from clanker.data.folder import DataFolder, DataMeta
-from clanker.data.options import PrepOptions
+from clanker.data.options import BUILTIN_SOURCE, PrepOptions
 from clanker.data.stored_options import DEFAULT_SCALE, StoredOptions
 from clanker.devices.cards import DEFAULT_GPU, name_on_modal, parse_gpu
 from clanker.errors import UsageError
@@ -76,6 +76,8 @@ class _Planner:
         tokens = StoredOptions(scale=self.options.scale or recipe.data.scale).max_tokens
         if self.source_tokens is not None:
             tokens = int(min(tokens, self.source_tokens))
+        elif not (recipe.data.source or find_size(recipe.size).needs_gpu):
+            tokens = int(min(tokens, estimate_tokens([BUILTIN_SOURCE], None)))
         if self.meta is not None:
             vocab_size, tokens = self.meta.vocab_size, self.meta.train_tokens
         return Plan(
@@ -120,7 +122,8 @@ def command(
         commands = planner.commands(plan, named) if plan.fits else None
         table = render.as_table(plan, hours) | command_table(commands)
         text = render.long_form(plan, hours)
-        ending = "It needs a larger GPU, a smaller --size or a smaller --seq-len."
+        smaller = "parent" if asked.init_from else "--size"
+        ending = f"It needs a larger GPU, a smaller {smaller} or a smaller --seq-len."
         if commands:
             ending = describe_commands(plan, commands)
         if best and best != plan.recipe.size:

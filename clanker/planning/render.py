@@ -167,7 +167,7 @@ def describe_source(plan: Plan, scale: float | None, source_tokens: float | None
     if not find_size(plan.recipe.size).needs_gpu:
         return (
             f"{plan.recipe.size} is for trials on a CPU. Without a --source it reads Python's "
-            "standard library, which is far less text than this."
+            "standard library, as this plan does."
         )
     return f"The data is taken to be {tokens} of FineWeb-Edu. For your own, give --source."
 

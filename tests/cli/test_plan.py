@@ -161,6 +161,10 @@ def test_small_steps_are_not_credited_with_the_cards_speed():
     assert "too small" not in clanker("plan", "--size", "base", "--gpu", "H100:8").ok().out
 
 
+def test_tiny_is_not_sold_hours_for_which_its_built_in_text_is_too_short():
+    assert plan("--size", "tiny", "--dollars", 5, "--gpu", "RTX3090")["command_dollars"] < 2
+
+
 def test_cheap_cards_are_planned_for_and_not_asked_of_modal():
     assert len({parse_gpu(n, on_modal=False) for n in ("RTX 4090", "rtx4090", "4090")}) == 1
     drivers = ("NVIDIA GeForce RTX 3090", "NVIDIA GeForce RTX 5090", "NVIDIA RTX A6000")
