@@ -13,7 +13,16 @@ import pytest
 from clanker.runs.stop_rules import Streak
 from clanker.storage.costs import dollars_spent, read_events
 from clanker.storage.run import RunFolder
-from tests.support.commands import KILL, STEP, Command, before_call, clanker, twin_flags, wait_for
+from tests.support.commands import (
+    KILL,
+    OWN_CLOCK,
+    STEP,
+    Command,
+    before_call,
+    clanker,
+    twin_flags,
+    wait_for,
+)
 from tests.support.faults import Terminal, pid_of_rank
 from tests.support.runs import last_step, status, steps_on_disk
 
@@ -89,12 +98,11 @@ def test_max_dollars_ends_the_session_and_is_remembered_on_another_machine(
     assert status(run).step == step + 1
 
 
-@pytest.mark.slow
 def test_max_dollars_shortens_the_time_box(flags, run, tmp_path):
     flags = [*flags, *ENDLESS, *A_DOLLAR_A_SECOND, "--max-dollars", 12, "--hours", 20 / 3600]
-    hook = before_call(STEP, "time.sleep(0.2)")
+    hook = OWN_CLOCK + before_call(STEP, "spend(0.2)")
     assert "The time box is over" in clanker(*flags, cwd=tmp_path, hook=hook).ok().out
-    assert 5 < spent(run) < 12 + 5
+    assert 5 < spent(run) < 12
     clanker(*flags, "--max-dollars", 5, cwd=tmp_path).refused("spending limit is reached")
 
 
