@@ -160,7 +160,7 @@ def test_the_table_stands_in_for_prices_that_modal_does_not_tell_and_a_b300_is_w
     modal.run(verb=("deploy",)).ok()
     said = modal.run("chain", "--gpu", "b300", "--hours", 10, "--cron", "0 22 29 2 *").ok().out
     assert f"costs about ${10 * Hardware.with_gpu('B300').dollars_per_hour:.2f}" in said
-    assert "WorkspaceBillingRates" in modal.requests and "rest on a table" in said
+    assert "WorkspaceBillingRates" in modal.requests and "table from 2026" in said
     assert said.count("CUDA 13.1") == 1
 
 

@@ -64,7 +64,7 @@ def test_both_fast_forms_match_the_dense_mask_gradients_included(block_len, rows
 @pytest.mark.parametrize("rows", [rows_of([150, 1, 9, 160]), conversations()])
 def test_the_flash_form_matches_it_when_compiled_and_padded(adapter_rank, rows):
     batch = batch_of(BlockDiffusion(**IDS, block_len=5), rows, 160).with_capacity(0.6)
-    batch = replace(batch, noisy=replace(batch.noisy, room=0.9))
+    batch = replace(batch, noisy=replace(batch.noisy, capacity=0.9))
     network = small_network(adapter_rank=adapter_rank)
     kernels = Kernels(torch.float16, flash_attention, "eager", recompute=True)
     with flash_on_cpu():

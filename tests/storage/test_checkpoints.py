@@ -105,7 +105,7 @@ def test_weights_that_are_not_finite_are_never_saved(train, run):
     clanker(*train, "--stop-at-step", 2).ok()
     hook = before_call(
         "clanker.training.saver:Saver.save",
-        "next(iter(args[0]._state.weights.values()))[0] = 1e39 * torch.ones(())",
+        "next(iter(args[0]._engine.state().weights.values()))[0] = 1e39 * torch.ones(())",
     )
     result = clanker(*train, "--stop-at-step", 4, hook=hook)
     assert (result.code, steps_on_disk(run)) == (1, [2])
