@@ -33,6 +33,10 @@ class Balance:
         if not self.can_afford(dollars_per_hour, wanted_seconds):
             raise UsageError(f"Nothing is started, since {self.limit_reached}.")
 
+    def within_limit(self, dollars_per_hour: float, wanted_seconds: float) -> float:
+        """What to ask for on a machine that is rented already, where a small limit is of use."""
+        return min(wanted_seconds, Balance(0, self.limit).seconds_left(dollars_per_hour) / 2)
+
     def box_seconds(self, dollars_per_hour: float, wanted_seconds: float) -> float:
         """A session's time box. Where the limit cuts it, money is kept back for an overrun."""
         left = self.seconds_left(dollars_per_hour)
@@ -63,5 +67,6 @@ def affordable_deadline(
         )
     others = [event for event in read_events(folder) if event.get("started") != started]
     balance = Balance(dollars_spent(others) or 0.0, max_dollars)
-    balance.require(options.dollars_per_hour, deadline - started)
-    return started + balance.box_seconds(options.dollars_per_hour, deadline - started)
+    price, wanted_seconds = options.dollars_per_hour, deadline - started
+    balance.require(price, balance.within_limit(price, wanted_seconds))
+    return started + balance.box_seconds(price, wanted_seconds)

@@ -36,7 +36,9 @@ class LocalTrainer:
 
     def can_afford(self, options: LaunchOptions, balance: Balance) -> bool:
         price = options.train.session.dollars_per_hour
-        return price is not None and balance.can_afford(price, self.deadline - time.time())
+        if price is None:
+            return False
+        return balance.can_afford(price, balance.within_limit(price, self.deadline - time.time()))
 
     def train(self, options: LaunchOptions, max_dollars: float | None) -> None:
         machine, signals = replace(self.machine, max_dollars=max_dollars), list[int]()

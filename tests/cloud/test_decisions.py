@@ -121,7 +121,7 @@ def test_a_call_restarted_past_its_deadline_trains_nothing(services):
 
 @pytest.mark.parametrize(
     ("spent", "limit", "seconds"),
-    [(0, 10, 7200), (8.5, 10, 1680), (9.5, 10, 480), (9.9, 10, 0), (11, 10, 0), (0, 0.4, 0)],
+    [(0, 10, 7200), (8.5, 10, 1680), (9.5, 10, 480), (9.9, 10, 0), (11, 10, 0)],
 )
 def test_modal_and_a_rented_box_cut_a_session_alike_to_what_the_limit_leaves(
     services, spent, limit, seconds
@@ -141,6 +141,12 @@ def test_modal_and_a_rented_box_cut_a_session_alike_to_what_the_limit_leaves(
         with pytest.raises(UsageError, match="spending limit is reached"):
             affordable_deadline(*on_a_box)
     assert Account(spent).box_seconds(3, 7200) == 7200
+
+
+def test_a_limit_of_a_few_minutes_is_spent_on_a_rented_box_and_starts_no_gpu_on_modal(services):
+    on_a_box = (services.folder("mine"), 0.4, SessionOptions(dollars_per_hour=3), 0, 7200)
+    assert affordable_deadline(*on_a_box) == pytest.approx(480 * 0.8)
+    assert not Account(0, 0.4).can_afford(3, 7200)
 
 
 def end_session(services, request):

@@ -83,7 +83,7 @@ def test_a_released_runs_sessions_count_from_their_metrics():
 def test_max_dollars_ends_the_session_and_is_remembered_on_another_machine(
     flags, run, hub, tmp_path
 ):
-    flags = [*flags, *ENDLESS, "--hf-repo", REPO, "--hours", 100 / 3600]
+    flags = [*flags, *ENDLESS, "--hf-repo", REPO]
     place = {"cwd": tmp_path, "env": hub.env(), "hook": before_call(STEP, "time.sleep(0.2)")}
     clanker(*flags, "--max-dollars", 40, **place).refused("--dollars-per-hour")
     clanker(*flags, *A_DOLLAR_A_SECOND, "--max-dollars", 60, "--ckpt-every", 5, **place).ok()
@@ -99,7 +99,7 @@ def test_max_dollars_ends_the_session_and_is_remembered_on_another_machine(
 
 
 def test_max_dollars_shortens_the_time_box(flags, run, tmp_path):
-    flags = [*flags, *ENDLESS, *A_DOLLAR_A_SECOND, "--max-dollars", 12, "--hours", 20 / 3600]
+    flags = [*flags, *ENDLESS, *A_DOLLAR_A_SECOND, "--max-dollars", 12]
     hook = OWN_CLOCK + before_call(STEP, "spend(0.2)")
     assert "The time box is over" in clanker(*flags, cwd=tmp_path, hook=hook).ok().out
     assert 5 < spent(run) < 12

@@ -118,7 +118,7 @@ def test_one_cap_holds_for_all_pilots_across_commands(twin, tmp_path):
 
 @pytest.mark.slow
 def test_a_sweep_that_the_cap_cuts_short_says_so_and_pays_for_no_refusal(corpus, tmp_path):
-    flags = [*SHAPE, "--source", corpus, "--vocab-size", 300, "--steps", 10**6, "--hours", 0.016]
+    flags = [*SHAPE, "--source", corpus, "--vocab-size", 300, "--steps", 10**6]
     sweep = ["sweep", *flags, "--lr-scale", "0.5,1", "--dollars-per-hour", 360, "--max-dollars", 3]
     first, again = (clanker(*sweep, cwd=tmp_path) for _ in range(2))
     assert first.code == again.code == 2 and "of $3.00" in first.err and "Pilot" not in again.err
