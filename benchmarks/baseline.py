@@ -9,8 +9,8 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
+from clanker.model_loading.hf_config import make_config
 from clanker.recipe.schema import Shape
-from clanker.weights.hf_config import make_config
 
 _LOWEST_RATE = 1e-3
 

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.reporting import parser, show
-from clanker.storage.run import RunFolder
+from clanker.run_folder.run import RunFolder
 from tests.support.commands import ROOT, Command, Result, clanker, twin_flags
 from tests.support.faults import SmallDisk, Terminal, descendants, pid_of_rank
 from tests.support.hub import Hub
@@ -42,7 +42,7 @@ _SHAPE = ["--d-model", "64", "--d-ff", "256", "--seq-len", "64", "--micro-batch"
 
 def instrument(trace: str, last_step: float, step_seconds: float = 0.0) -> None:
     """In the trainer: note each phase's start and end, slow the steps, and idle at `last_step`."""
-    from clanker.mirror import history, writing
+    from clanker.hub_mirror import history, writing
     from clanker.training import assembly, saver, session
 
     def note(line: str) -> None:

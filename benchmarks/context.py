@@ -27,7 +27,7 @@ from clanker.model import Diffusion, Network
 from clanker.recipe.options import RecipeOptions
 from clanker.recipe.resolve import new_recipe
 from clanker.recipe.schema import Recipe, Stage
-from clanker.tables import Table
+from clanker.serialization.tables import Table
 
 _SHORT, _SCALE = 256, 16
 _LONG = _SHORT * _SCALE

@@ -25,7 +25,7 @@ from clanker.evaluation.text import Text
 from clanker.inference.generation import Generation, Request
 from clanker.inference.loaded_model import LoadedModel
 from clanker.inference.options import SamplingOptions
-from clanker.weights.files import open_model
+from clanker.model_loading.files import open_model
 
 BASE, INSTRUCT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
 _NEW_TOKENS = 128

@@ -27,7 +27,7 @@ from clanker.model import (
     Task,
     initialize,
 )
-from clanker.weights.hf_config import make_config
+from clanker.model_loading.hf_config import make_config
 
 _NEW_TOKENS, _ROUNDS = 128, 3
 

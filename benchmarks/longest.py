@@ -18,9 +18,9 @@ from clanker.model import (
     diffusion_decoder,
     initialize,
 )
+from clanker.model_loading.loading import network_config
 from clanker.recipe.options import RecipeOptions
 from clanker.recipe.resolve import new_recipe
-from clanker.weights.loading import network_config
 
 _VOCAB_SIZE, _MASK_ID, _BLOCK = 4096, 4095, 32
 

@@ -28,8 +28,8 @@ from clanker.evaluation.lengths import windows_of
 from clanker.inference.generation import Request
 from clanker.inference.loaded_model import LoadedModel
 from clanker.inference.options import SamplingOptions
-from clanker.storage.tensors import named_weights
-from clanker.weights.files import open_model
+from clanker.model_loading.files import open_model
+from clanker.run_folder.tensors import named_weights
 
 _PROMPT_TOKENS, _NEW_TOKENS, _VOCAB_SIZE = 512, 64, 2048
 _TIMED_PROMPTS = 4  # of the baseline

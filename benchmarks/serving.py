@@ -26,7 +26,7 @@ import transformers
 
 from benchmarks.reporting import parser, show
 from clanker.export.hf import write_hf
-from clanker.weights.files import open_model
+from clanker.model_loading.files import open_model
 
 _TOPICS = ("tides", "bread", "chess", "rain", "trains", "bees", "glass", "sleep")
 _CLIENTS = 8

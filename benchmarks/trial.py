@@ -14,13 +14,13 @@ from clanker.data.shards import TokenStream
 from clanker.devices.kernel_choice import fastest_kernels, inference_kernels
 from clanker.evaluation.bound import EvalSet
 from clanker.model import Kernels, Network, initialize
+from clanker.model_loading.loading import network_config
 from clanker.prep.prepare import PrepJob, prepare
 from clanker.recipe.costs import batch_flops
 from clanker.recipe.kinds import objective_of
 from clanker.recipe.schema import Recipe
 from clanker.training.batches import Batches
 from clanker.training.engines.pytorch.engine import TorchEngine
-from clanker.weights.loading import network_config
 
 CPU = torch.device("cpu")
 KERNELS = inference_kernels(CPU)

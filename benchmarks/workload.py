@@ -8,13 +8,13 @@ import numpy as np
 
 from clanker.data.shards import TokenStream, write_shard
 from clanker.model import Batch, NetworkConfig
+from clanker.model_loading.loading import network_config
 from clanker.planning.parents import PARENTS
 from clanker.recipe.options import RecipeOptions
 from clanker.recipe.resolve import new_recipe
 from clanker.recipe.schema import Recipe, Stage
 from clanker.sizes import SIZES
 from clanker.training.batches import Batches
-from clanker.weights.loading import network_config
 
 NAMES = (*SIZES, "blocks", "convert")
 _WEB_MEDIAN, _WEB_SIGMA = 630, 1.0  # log-normal, for a mean of about a thousand tokens

@@ -15,6 +15,7 @@ from clanker.evaluation.text import Text
 from clanker.inference.generation import Generation, Request
 from clanker.inference.loaded_model import LoadedModel
 from clanker.inference.options import DEFAULT_ANSWER_TOKENS, DEFAULT_NEW_TOKENS, SamplingOptions
+from clanker.model_loading.files import open_model
 from clanker.options import checked
 from clanker.runs.given_data import request_for
 from clanker.runs.options import TrainOptions
@@ -23,7 +24,6 @@ from clanker.runs.status import Status
 from clanker.training import command
 from clanker.training.ranks import Ranks
 from clanker.watching.step_report import StepReport
-from clanker.weights.files import open_model
 
 __all__ = ["Bound", "LanguageModel", "Status", "StepReport", "load", "prepare", "train"]
 

@@ -17,8 +17,8 @@ from typing import Any, TypeVar
 import click
 from click.core import ParameterSource
 
+from clanker.console.log import log
 from clanker.errors import UsageError
-from clanker.log import log
 
 T = TypeVar("T")
 

@@ -12,7 +12,7 @@ import pytest
 
 import clanker
 from clanker.recipe.schema import Recipe
-from clanker.storage.records import CheckpointRecord
+from clanker.run_folder.records import CheckpointRecord
 from tests.support.commands import ROOT
 
 
@@ -74,11 +74,11 @@ def test_a_package_imports_only_from_rows_below_its_own():
     ("module", "source"),
     [
         (
-            "clanker.storage.run",
+            "clanker.run_folder.run",
             "def f():\n    from clanker.training.engines.pytorch.engine import TorchEngine",
         ),
-        ("clanker.storage.run", "import clanker.training.engines.pytorch.engine"),
-        ("clanker.log", "from clanker import training"),
+        ("clanker.run_folder.run", "import clanker.training.engines.pytorch.engine"),
+        ("clanker.console.log", "from clanker import training"),
         ("clanker.model.objectives.base", "from ...training import engine"),
     ],
 )

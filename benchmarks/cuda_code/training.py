@@ -20,6 +20,7 @@ from benchmarks.rounding import ProductsInFp32
 from clanker.data.folder import DataFolder
 from clanker.devices.kernel_choice import fastest_kernels
 from clanker.model import Kernels, Network, Objective, Runner, Sampling, initialize
+from clanker.model_loading.loading import network_config
 from clanker.recipe.kinds import objective_of
 from clanker.recipe.options import RecipeOptions
 from clanker.recipe.resolve import new_recipe
@@ -27,7 +28,6 @@ from clanker.recipe.schema import Recipe
 from clanker.training.batches import Batches
 from clanker.training.engines.pytorch.engine import TorchEngine
 from clanker.training.engines.pytorch.kernel_check import KernelCheck
-from clanker.weights.loading import network_config
 
 CPU = torch.device("cpu")
 RECIPES = ("default", "blocks")

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 from clanker.cli.live_text import live_text
 from clanker.cli.subcommand import command_of
+from clanker.console.log import log, printable
 from clanker.data.messages import Message
 from clanker.inference.options import DEFAULT_ANSWER_TOKENS, DeviceOptions, SamplingOptions
-from clanker.log import log, printable
 from clanker.options import COUNT, option
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ def command(
     name: str, options: ChatOptions, sampling: SamplingOptions, device: DeviceOptions
 ) -> None:
     """Talk to a model, a message a line. /new starts over, and /exit or Ctrl-D ends."""
-    from clanker.weights.files import open_model
+    from clanker.model_loading.files import open_model
 
     files = open_model(name)
 

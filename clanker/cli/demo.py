@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from clanker.cli.subcommand import command_of
-from clanker.log import log
+from clanker.console.log import log
 from clanker.options import PATH, POSITIVE, option
-from clanker.processes import spawn, supervise
+from clanker.system.processes import spawn, supervise
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,9 @@
 """`clanker eval`."""
 
 from clanker.cli.subcommand import OutputOptions, command_of, print_json
+from clanker.console.log import printable
 from clanker.evaluation.options import EvalOptions
 from clanker.inference.options import DeviceOptions
-from clanker.log import printable
 
 
 @command_of(
@@ -15,7 +15,7 @@ from clanker.log import printable
 )
 def command(name: str, options: EvalOptions, device: DeviceOptions, output: OutputOptions) -> None:
     """Score a model. MODEL is a run, a checkpoint, an export or a Hub id."""
-    from clanker.weights.files import open_model
+    from clanker.model_loading.files import open_model
 
     options.check()
     files = open_model(name)

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from clanker.cli.subcommand import command_of
-from clanker.log import printable
+from clanker.console.log import printable
 from clanker.options import PATH, option
 
 
@@ -23,7 +23,7 @@ class ExportOptions:
 )
 def command(name: str, options: ExportOptions) -> None:
     """Write a model in a format that other programs load."""
-    from clanker.weights.files import open_model
+    from clanker.model_loading.files import open_model
 
     model = open_model(name)
     model.warn_if_interim()

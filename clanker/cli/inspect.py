@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 import click
 
 from clanker.cli.subcommand import OutputOptions, command_of, print_json
-from clanker.log import printable
+from clanker.console.log import printable
 from clanker.options import COUNT, option
-from clanker.tables import Table
+from clanker.serialization.tables import Table
 
 if TYPE_CHECKING:
     from clanker.data.rows import Rows

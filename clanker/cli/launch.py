@@ -2,9 +2,9 @@
 
 from clanker import _STARTED
 from clanker.cli.subcommand import command_of
+from clanker.console.streams import protect_output
 from clanker.errors import UsageError
 from clanker.launch.options import MAIN_OPTIONS, LaunchOptions, MachineOptions
-from clanker.streams import protect_output
 
 
 @command_of(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from clanker.log import printable
+from clanker.console.log import printable
 
 if TYPE_CHECKING:
     from clanker.inference.generation import Generation

@@ -16,11 +16,16 @@ import click
 
 from clanker import __version__
 from clanker.cli.hints import explain_usage, unknown_command
-from clanker.disk import is_disk_full
+from clanker.console.log import log_to_stderr, printable, redact
+from clanker.console.streams import fill_closed_streams
 from clanker.errors import ClankerError
-from clanker.log import log_to_stderr, printable, redact
-from clanker.processes import STOP_EXIT_CODES, exit_at_once, on_stop_signals, stop_with_parent
-from clanker.streams import fill_closed_streams
+from clanker.system.disk import is_disk_full
+from clanker.system.processes import (
+    STOP_EXIT_CODES,
+    exit_at_once,
+    on_stop_signals,
+    stop_with_parent,
+)
 
 COMMANDS = (
     "launch",

@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from clanker.cli.subcommand import OutputOptions, command_of, print_json
+from clanker.console.log import printable
 from clanker.data.folder import DataFolder, DataMeta
 from clanker.data.options import BUILTIN_SOURCE, PrepOptions
 from clanker.data.stored_options import DEFAULT_SCALE, StoredOptions
 from clanker.devices.cards import DEFAULT_GPU, name_on_modal, parse_gpu
 from clanker.errors import UsageError
-from clanker.log import printable
 from clanker.options import PATH, POSITIVE, Lines, flag_name, given, option
 from clanker.planning import render
 from clanker.planning.advice import advise, best_of
@@ -26,9 +26,9 @@ from clanker.recipe.builtin import NAMES
 from clanker.recipe.options import DEFAULT_HOURS, BudgetOptions, RecipeOptions
 from clanker.recipe.overrides import parse_overrides
 from clanker.recipe.resolve import chosen_size, file_data, find_size, new_recipe
+from clanker.run_folder.places import RUNS_ROOT
+from clanker.serialization.tables import Table
 from clanker.sizes import SIZES
-from clanker.storage.places import RUNS_ROOT
-from clanker.tables import Table
 
 
 @dataclass(frozen=True)
@@ -220,8 +220,8 @@ def _data_options(options: PlanOptions, meta: DataMeta | None) -> PrepOptions:
 def _parent(name: str | None) -> KnownParent | None:
     if name is None:
         return None
+    from clanker.model_loading.files import open_without_weights
     from clanker.prep.vocabulary import adopt_tokenizer
-    from clanker.weights.files import open_without_weights
 
     model = open_without_weights(name)
     vocab_size = adopt_tokenizer(str(model.tokenizer_file)).vocab_size

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from clanker.cli.subcommand import command_of
+from clanker.console.log import log, printable
 from clanker.data.options import PrepOptions, WorkerOptions
-from clanker.log import log, printable
 from clanker.options import PATH, option
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from clanker.cli.subcommand import command_of
-from clanker.log import printable
+from clanker.console.log import printable
 from clanker.options import COUNT, PATH, flag, option
 
 
@@ -21,12 +21,12 @@ class PullOptions:
 @command_of(PullOptions, arguments="REPO", example="clanker pull you/name --out checkpoints/08b")
 def command(repo: str, options: PullOptions) -> None:
     """Download a checkpoint from a mirror."""
-    from clanker.mirror.connection import Connection
-    from clanker.mirror.fetching import fetch_best, fetch_finished, read_packed_metrics
-    from clanker.mirror.layout import kept_prefix, snapshot_for_reading, state_path
-    from clanker.mirror.options import MirrorOptions
-    from clanker.storage.receiving import choose_step, receive_run, receive_weights
-    from clanker.storage.run import RunFolder
+    from clanker.hub_mirror.connection import Connection
+    from clanker.hub_mirror.fetching import fetch_best, fetch_finished, read_packed_metrics
+    from clanker.hub_mirror.layout import kept_prefix, snapshot_for_reading, state_path
+    from clanker.hub_mirror.options import MirrorOptions
+    from clanker.run_folder.receiving import choose_step, receive_run, receive_weights
+    from clanker.run_folder.run import RunFolder
 
     MirrorOptions(repo).check()
     with closing(Connection(repo)) as connection:

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from clanker.cli.subcommand import command_of
 from clanker.errors import ClankerError, UsageError
-from clanker.mirror.options import MirrorOptions
-from clanker.storage.places import find_path
-from clanker.storage.run import RunFolder
+from clanker.hub_mirror.options import MirrorOptions
+from clanker.run_folder.places import find_path
+from clanker.run_folder.run import RunFolder
 
 
 @command_of(
@@ -16,8 +16,8 @@ from clanker.storage.run import RunFolder
 )
 def command(run: str, options: MirrorOptions) -> None:
     """Upload a run's newest checkpoint to its mirror, and publish its weights there."""
-    from clanker.mirror.history import open_history
-    from clanker.mirror.uploader import Uploader
+    from clanker.hub_mirror.history import open_history
+    from clanker.hub_mirror.uploader import Uploader
 
     folder = RunFolder(find_path(run))
     if not folder.checkpoints():

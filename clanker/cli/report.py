@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from clanker.cli.subcommand import command_of
-from clanker.log import printable
+from clanker.console.log import printable
 from clanker.options import PATH, option
+from clanker.run_folder.places import find_path, is_hub_id
 from clanker.runs.reader import find_run
-from clanker.storage.places import find_path, is_hub_id
 from clanker.sweeps.ranking import verdict
 
 

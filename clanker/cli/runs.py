@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from clanker.cli.subcommand import OutputOptions, command_of, print_json
+from clanker.console.log import log, printable
 from clanker.errors import ClankerError
-from clanker.log import log, printable
 from clanker.options import PATH, option
+from clanker.run_folder.places import RUNS_ROOT, runs_in
+from clanker.run_folder.run import RunFolder
 from clanker.runs.listing import describe_runs
 from clanker.runs.reader import FolderReader
-from clanker.storage.places import RUNS_ROOT, runs_in
-from clanker.storage.run import RunFolder
 
 
 @dataclass(frozen=True)

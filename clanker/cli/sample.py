@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 
 from clanker.cli.live_text import live_text
 from clanker.cli.subcommand import OutputOptions, command_of, print_json
+from clanker.console.log import printable
 from clanker.errors import UsageError
 from clanker.inference.options import DEFAULT_NEW_TOKENS, DeviceOptions, SamplingOptions
-from clanker.log import printable
 from clanker.options import COUNT, Lines, flag, option
-from clanker.tables import Table
-from clanker.text_files import decode
+from clanker.serialization.tables import Table
+from clanker.serialization.text_files import decode
 
 if TYPE_CHECKING:
     from clanker.inference.generation import Generation, Request
@@ -61,7 +61,7 @@ def command(
     output: OutputOptions,
 ) -> None:
     """Generate text, or fill gaps. MODEL is a run, a checkpoint, an export or a Hub id."""
-    from clanker.weights.files import open_model
+    from clanker.model_loading.files import open_model
 
     if options.infill and (options.chat or options.stop):
         raise UsageError("--infill keeps a text's length, so it excludes --chat and --stop.")

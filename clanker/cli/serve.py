@@ -22,7 +22,7 @@ def command(
     device: DeviceOptions,
 ) -> None:
     """Serve a model with OpenAI's protocol. The sampling options are the requests' defaults."""
-    from clanker.weights.files import open_model
+    from clanker.model_loading.files import open_model
 
     options.check()
     server = import_extra("clanker.serving.server", "serve", "clanker serve")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import click
 
 from clanker.cli.subcommand import OutputOptions, command_of, print_json
-from clanker.log import printable
+from clanker.console.log import printable
 from clanker.options import flag
 from clanker.runs.reader import MirrorReader, find_run
 from clanker.runs.status import describe

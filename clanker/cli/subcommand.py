@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from clanker.options import collect, declare, flag, log_variables_used
-from clanker.tables import json_line
+from clanker.serialization.tables import json_line
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,10 @@
 
 from clanker import _STARTED
 from clanker.cli.subcommand import OutputOptions, command_of, print_json
+from clanker.console.log import printable
+from clanker.console.streams import protect_output
 from clanker.launch.options import LaunchOptions, MachineOptions
-from clanker.log import printable
 from clanker.recipe.options import DEFAULT_HOURS
-from clanker.streams import protect_output
 from clanker.sweeps.pilots import SWEEP_HELP, SweepOptions, plan_pilots, sweep_name
 
 

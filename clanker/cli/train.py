@@ -5,9 +5,9 @@ from pathlib import Path
 
 from clanker import _STARTED
 from clanker.cli.subcommand import command_of
+from clanker.console.streams import protect_output
 from clanker.options import PATH, option, to_arguments
 from clanker.runs.options import TrainOptions
-from clanker.streams import protect_output
 
 
 @dataclass(frozen=True)

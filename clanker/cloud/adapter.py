@@ -22,10 +22,10 @@ from clanker.cloud.calls import (
 )
 from clanker.cloud.deployment import DEPLOY_AGAIN
 from clanker.cloud.endpoint import ENDPOINT_VARIABLE, Endpoint
+from clanker.console.log import log
 from clanker.errors import ClankerError, UsageError, summary_of
-from clanker.log import log
 from clanker.planning.modal_hardware import Hardware
-from clanker.tables import Table, to_table
+from clanker.serialization.tables import Table, to_table
 
 _OUTAGES = (
     modal_errors.ConnectionError,

@@ -4,10 +4,10 @@ import time
 from collections.abc import Callable
 from typing import Protocol, TypeVar
 
+from clanker.console.log import log
 from clanker.errors import ClankerError, UsageError
-from clanker.log import log
 from clanker.planning.modal_hardware import Hardware
-from clanker.tables import Table
+from clanker.serialization.tables import Table
 
 T = TypeVar("T")
 

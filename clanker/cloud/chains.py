@@ -12,11 +12,11 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 from clanker.cloud.calls import BillingError
 from clanker.cloud.request import ModalRequest, new_id
 from clanker.cloud.services import CloudServices
+from clanker.console.log import log
 from clanker.errors import UsageError
-from clanker.log import log
+from clanker.run_folder.run import RunFolder
 from clanker.runs.stop_rules import Streak, count_saves, reason_to_stop
-from clanker.storage.run import RunFolder
-from clanker.tables import from_table, to_table
+from clanker.serialization.tables import from_table, to_table
 
 TICK_MINUTES = 5
 UTC = timezone.utc  # noqa: UP017, since the laptop may have Python 3.10

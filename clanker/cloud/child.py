@@ -12,11 +12,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from clanker.cloud.services import CloudServices
-from clanker.disk import FREE_SPACE_VARIABLE
-from clanker.hub.downloads import DOWNLOADS_VARIABLE
-from clanker.hub.egress import EGRESS_VARIABLE, uploaded_bytes
-from clanker.processes import exit_code, spawn
-from clanker.suggestions import ON_MODAL_VARIABLE
+from clanker.console.suggestions import ON_MODAL_VARIABLE
+from clanker.hub_client.downloads import DOWNLOADS_VARIABLE
+from clanker.hub_client.egress import EGRESS_VARIABLE, uploaded_bytes
+from clanker.system.disk import FREE_SPACE_VARIABLE
+from clanker.system.processes import exit_code, spawn
 
 _ERROR_PREFIX = "Error: "
 _KEPT_LINES = 30

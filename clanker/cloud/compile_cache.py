@@ -10,8 +10,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from clanker.console.log import log
 from clanker.devices.cards import parse_gpu
-from clanker.log import log
 
 CACHE = ".cache"
 _USED_FILE = ".used"

@@ -16,14 +16,14 @@ from clanker.cloud.ledger import PLATFORM_SECONDS, Bill
 from clanker.cloud.request import ModalRequest, new_id
 from clanker.cloud.services import CloudServices, Volume, stop_key
 from clanker.cloud.store import Lease
+from clanker.console.log import log
+from clanker.console.suggestions import modal_command
 from clanker.devices.cards import parse_gpu
 from clanker.errors import UsageError
-from clanker.log import log
 from clanker.planning.modal_hardware import PREP_HARDWARE, Hardware
 from clanker.runs.request import PREP_PRICE_VARIABLE
 from clanker.runs.stop_rules import count_saves
-from clanker.suggestions import modal_command
-from clanker.tables import Table
+from clanker.serialization.tables import Table
 
 KILLED = 128 + 9
 _SAVE_SECONDS = 25.0  # Modal kills 30 s after a preemption's signal

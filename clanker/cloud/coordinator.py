@@ -19,12 +19,12 @@ from clanker.cloud.calls import (
 from clanker.cloud.credentials import check_session_credentials
 from clanker.cloud.request import BACKSTOP_SECONDS, DAY_SECONDS, ModalRequest
 from clanker.cloud.services import CloudServices
+from clanker.console.log import log
+from clanker.console.suggestions import modal_command
 from clanker.errors import ClankerError, UsageError
-from clanker.log import log
 from clanker.planning.modal_hardware import PREP_HARDWARE
 from clanker.runs.stop_rules import Streak, count_saves
-from clanker.suggestions import modal_command
-from clanker.tables import Table, from_table, to_table
+from clanker.serialization.tables import Table, from_table, to_table
 
 _MOST_FAILURES = 4  # in a row, with nothing saved between them
 _MOST_ATTEMPTS = 16

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from clanker.cloud.request import ModalRequest
 from clanker.errors import UsageError
-from clanker.storage.records import RunRecord
+from clanker.run_folder.records import RunRecord
 
 EXPIRY_VARIABLE = "_CLANKER_HF_TOKEN_EXPIRES_AT"
 _WANDB_VARIABLES = ("API_KEY", "BASE_URL", "ENTITY", "MODE", "PROJECT")

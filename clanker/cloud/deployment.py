@@ -21,12 +21,12 @@ from clanker.cloud.credentials import (
 )
 from clanker.cloud.services import CloudServices
 from clanker.errors import UsageError
-from clanker.mirror import writing
-from clanker.mirror.fetching import read_mirror
+from clanker.hub_mirror import writing
+from clanker.hub_mirror.fetching import read_mirror
 from clanker.recipe.budget import Budget
 from clanker.recipe.resolve import chosen_size, find_size
-from clanker.storage.records import MirrorTarget
-from clanker.tables import Table, from_table
+from clanker.run_folder.records import MirrorTarget
+from clanker.serialization.tables import Table, from_table
 
 DEPLOY_AGAIN = (
     "The deployed app has other code than this checkout, and a chain would run that code. "

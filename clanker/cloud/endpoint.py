@@ -12,13 +12,13 @@ from typing import Any
 from clanker.cloud.compile_cache import use_compile_cache
 from clanker.cloud.container import open_bill, repeat_in_background
 from clanker.cloud.services import CloudServices
+from clanker.console.log import log, redact
 from clanker.errors import ClankerError, summary_of
 from clanker.inference.options import SamplingOptions
-from clanker.log import log, redact
 from clanker.options import parse_arguments
 from clanker.planning.modal_hardware import Hardware
+from clanker.run_folder.run import shortened
 from clanker.serving.options import CapacityOptions
-from clanker.storage.run import shortened
 
 AsgiApp = Callable[[Any, Any, Any], Awaitable[None]]
 
@@ -79,9 +79,9 @@ def make_endpoint_app(services: CloudServices, endpoint: Endpoint) -> AsgiApp:
 
 def _load(services: CloudServices, endpoint: Endpoint) -> AsgiApp:
     from clanker.inference.loaded_model import LoadedModel
+    from clanker.model_loading.files import open_model
     from clanker.serving.app import make_app
     from clanker.serving.service import Service
-    from clanker.weights.files import open_model
 
     os.environ.update(use_compile_cache(services.runs_root, endpoint.hardware.gpu or ""))
     model = LoadedModel(open_model(str(services.folder(endpoint.run).path)), None)

@@ -30,7 +30,7 @@ from clanker.cloud.services import CloudServices
 from clanker.cloud.store import LEASE_SECONDS
 from clanker.errors import ClankerError, UsageError, summary_of
 from clanker.planning.modal_hardware import Hardware
-from clanker.tables import Table, from_table
+from clanker.serialization.tables import Table, from_table
 
 
 @dataclass(frozen=True)

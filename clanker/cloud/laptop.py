@@ -20,16 +20,16 @@ from clanker.cloud.request import BACKSTOP_SECONDS, SMOKE_FLAG, ModalRequest, ne
 from clanker.cloud.services import CloudServices
 from clanker.cloud.uploads import Uploads
 from clanker.cloud.volume_run import VolumeRun
+from clanker.console.log import counted, format_bytes, log, printable
+from clanker.console.suggestions import MODAL_RUN, modal_command
 from clanker.devices.cards import name_on_modal, parse_gpu
 from clanker.errors import ClankerError, UsageError
 from clanker.launch.checks import check_recipe, check_values
 from clanker.launch.options import LaunchOptions
-from clanker.log import counted, format_bytes, log, printable
 from clanker.options import to_arguments
 from clanker.planning.modal_hardware import MOST_HOURS, PREP_HARDWARE, Hardware
 from clanker.recipe.resolve import chosen_size
-from clanker.suggestions import MODAL_RUN, modal_command
-from clanker.tables import Table, to_table
+from clanker.serialization.tables import Table, to_table
 
 EXPORTS = ".exports"
 IMAGE_CUDA = "13.0"  # of the torch in requirements.txt, as PyPI has it

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from clanker.cloud.request import new_id
 from clanker.devices.cards import EGRESS_DOLLARS_PER_GIB, FREE_EGRESS_GIB
-from clanker.manifest import write_file
 from clanker.runs.spending import Balance
+from clanker.serialization.manifest import write_file
 
 BILLS = ".bills"
 LIMIT_FILE = "limit.json"

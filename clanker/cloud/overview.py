@@ -6,10 +6,10 @@ from clanker.cli.subcommand import print_json
 from clanker.cloud import chains
 from clanker.cloud.laptop import Laptop
 from clanker.cloud.ledger import BILLS
+from clanker.console.log import printable
 from clanker.errors import UsageError
-from clanker.log import printable
 from clanker.runs.listing import Row, format_rows, status_row
-from clanker.tables import Table
+from clanker.serialization.tables import Table
 
 _READERS = 4
 

@@ -8,7 +8,7 @@ from clanker.launch.checks import run_name
 from clanker.launch.options import LaunchOptions
 from clanker.options import parse_arguments
 from clanker.planning.modal_hardware import Hardware
-from clanker.storage.records import MirrorTarget, RunRecord
+from clanker.run_folder.records import MirrorTarget, RunRecord
 
 BACKSTOP_SECONDS = 900  # past the deadline, for a last save and upload that overrun
 DAY_SECONDS = 86_400

@@ -20,8 +20,8 @@ from clanker.cloud.calls import (
 from clanker.cloud.ledger import Ledger
 from clanker.cloud.store import LEASE_SECONDS, KeyValueStore, Lease
 from clanker.planning.modal_hardware import Hardware
-from clanker.storage.run import RunFolder
-from clanker.tables import Table
+from clanker.run_folder.run import RunFolder
+from clanker.serialization.tables import Table
 
 T = TypeVar("T")
 Role = Literal["coordinator", "worker"]  # a worker prepares or trains

@@ -4,8 +4,8 @@ import time
 from functools import partial
 
 from clanker.cloud.services import CloudServices
+from clanker.console.log import format_duration, log
 from clanker.errors import ClankerError
-from clanker.log import format_duration, log
 
 _ABSENT_BEATS = 2  # for which nothing holds the run, before we take it that nothing will save
 

@@ -10,11 +10,11 @@ from clanker.data.chat_format import CHAT_SOURCE_FILES
 from clanker.data.options import PrepOptions
 from clanker.launch.checks import asked_data
 from clanker.launch.options import LaunchOptions
+from clanker.model_loading.files import open_model
 from clanker.prep import specs
 from clanker.recipe.builtin import NAMES
-from clanker.storage.places import find_path, is_hub_id
-from clanker.storage.run import check_run_name
-from clanker.weights.files import open_model
+from clanker.run_folder.places import find_path, is_hub_id
+from clanker.run_folder.run import check_run_name
 
 
 @dataclass

@@ -33,19 +33,19 @@ from clanker.cloud.overview import print_runs
 from clanker.cloud.stopping import stop_session
 from clanker.cloud.sweep_trainer import ModalTrainer
 from clanker.cloud.uploads import Uploads
+from clanker.console.log import printable
+from clanker.console.suggestions import MODAL_RUN, modal_command
 from clanker.devices.cards import parse_gpu
 from clanker.errors import UsageError
 from clanker.evaluation.options import EvalOptions
+from clanker.hub_mirror.options import MirrorOptions
 from clanker.inference.options import SamplingOptions
 from clanker.launch.options import MAIN_OPTIONS, LaunchOptions
-from clanker.log import printable
-from clanker.mirror.options import MirrorOptions
 from clanker.options import to_arguments
 from clanker.planning.modal_hardware import Hardware
+from clanker.run_folder.places import RUNS_ROOT
+from clanker.run_folder.run import check_run_name
 from clanker.runs.status import describe
-from clanker.storage.places import RUNS_ROOT
-from clanker.storage.run import check_run_name
-from clanker.suggestions import MODAL_RUN, modal_command
 from clanker.sweeps.pilots import SWEEP_HELP, SweepOptions, plan_pilots, sweep_name
 from clanker.sweeps.sweep import Sweep
 

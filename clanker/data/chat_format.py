@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from clanker.errors import DamagedError
-from clanker.tables import from_table, to_table
-from clanker.text_files import decode
+from clanker.serialization.tables import from_table, to_table
+from clanker.serialization.text_files import decode
 
 CHAT_FILE = "chat.json"
 _CONFIG_FILE = "tokenizer_config.json"

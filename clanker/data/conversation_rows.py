@@ -15,10 +15,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from clanker.console.log import log
 from clanker.data.long_documents import LongDocuments
 from clanker.data.rows import Rows
 from clanker.data.shards import TokenStream
-from clanker.log import log
 
 
 class ConversationRows:

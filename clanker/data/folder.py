@@ -4,12 +4,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
+from clanker.console.suggestions import program
 from clanker.data.chat_format import CHAT_FILE, ChatFormat
 from clanker.data.stored_options import StoredOptions
 from clanker.errors import DamagedError, UsageError
-from clanker.manifest import FileRecord, read_manifest, verify_files
-from clanker.suggestions import program
-from clanker.tables import Table
+from clanker.serialization.manifest import FileRecord, read_manifest, verify_files
+from clanker.serialization.tables import Table
 
 if TYPE_CHECKING:
     import numpy as np

@@ -11,7 +11,7 @@ from clanker.data.conversation_rows import conversation_rows
 from clanker.data.long_documents import LongDocuments
 from clanker.data.rows import Rows
 from clanker.data.shards import TokenStream
-from clanker.hashes import derive_seed
+from clanker.serialization.hashes import derive_seed
 
 _ROUNDS = 6
 

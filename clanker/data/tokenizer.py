@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import tokenizers
 
+from clanker.console.suggestions import program
 from clanker.errors import DamagedError, unreadable_as
-from clanker.suggestions import program
 
 EOT_TOKEN = "<|endoftext|>"
 MASK_TOKEN = "<|mask|>"

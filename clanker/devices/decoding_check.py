@@ -10,10 +10,10 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from clanker.console.log import log
 from clanker.devices.fallbacks import warn_of_fallback
 from clanker.devices.toolchain import missing_build_tools
 from clanker.errors import summary_of
-from clanker.log import log
 from clanker.model import (
     Decoder,
     Draw,

@@ -5,7 +5,7 @@ The costs are estimates for `08b` on an A100, from counted work. docs/gpu.md giv
 
 from collections.abc import Mapping
 
-from clanker.log import log
+from clanker.console.log import log
 
 Fallbacks = Mapping[str, str]  # for each kind below, why it was taken
 

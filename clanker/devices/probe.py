@@ -7,10 +7,10 @@ import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
+from clanker.console.log import log
 from clanker.errors import UsageError
-from clanker.log import log
-from clanker.processes import spawn
 from clanker.sizes import get_size
+from clanker.system.processes import spawn
 
 _OTHER_TORCH = (
     "Install a torch built for this driver and card (`make install` chooses one, or see "

@@ -6,8 +6,8 @@ import sys
 import sysconfig
 from pathlib import Path
 
+from clanker.console.log import log_to_stderr
 from clanker.devices.fallbacks import warn_of_fallback
-from clanker.log import log_to_stderr
 
 
 def missing_build_tools() -> str | None:

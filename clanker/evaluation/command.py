@@ -8,6 +8,7 @@ from contextlib import redirect_stdout
 
 import numpy as np
 
+from clanker.console.log import counted
 from clanker.errors import import_extra
 from clanker.evaluation import lengths
 from clanker.evaluation.bound import Bound, eval_set_for, unigram_loss
@@ -16,11 +17,10 @@ from clanker.evaluation.options import DEFAULT_SAMPLES, EvalOptions
 from clanker.evaluation.text import chosen_text
 from clanker.inference.loaded_model import LoadedModel
 from clanker.inference.options import DEFAULT_NEW_TOKENS, SamplingOptions
-from clanker.log import counted
-from clanker.storage.reach import record_reach
-from clanker.storage.run import RUN_FILE
-from clanker.tables import Table, to_table
-from clanker.weights.files import open_model
+from clanker.model_loading.files import open_model
+from clanker.run_folder.reach import record_reach
+from clanker.run_folder.run import RUN_FILE
+from clanker.serialization.tables import Table, to_table
 
 _UNIGRAM_TOKENS = 2**24
 

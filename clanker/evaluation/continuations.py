@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 
 from clanker.evaluation.bound import token_losses
-from clanker.hashes import derive_seed
 from clanker.inference.loaded_model import LoadedModel
+from clanker.serialization.hashes import derive_seed
 
 _ROOM_AFTER = 4  # for the masks that an objective may show after the answer
 

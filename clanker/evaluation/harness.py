@@ -18,7 +18,7 @@ from clanker.evaluation.continuations import is_greedy, log_likelihood
 from clanker.inference.generation import Request
 from clanker.inference.loaded_model import LoadedModel
 from clanker.inference.options import SamplingOptions
-from clanker.tables import Table
+from clanker.serialization.tables import Table
 
 _ROLLING_DRAWS = 16
 

@@ -12,9 +12,9 @@ from pathlib import Path
 import torch
 
 from clanker.errors import UsageError, import_extra
-from clanker.hub.downloads import download_model
-from clanker.hub.failures import HubUnavailableError
-from clanker.tables import Table
+from clanker.hub_client.downloads import download_model
+from clanker.hub_client.failures import HubUnavailableError
+from clanker.serialization.tables import Table
 
 
 def entropy(ids: Sequence[int]) -> float:

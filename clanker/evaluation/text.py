@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from clanker.console.log import log
 from clanker.data.folder import DataFolder
 from clanker.data.rows import Rows
 from clanker.data.text_loss import loss_warning, own_byte_lengths
@@ -12,7 +13,6 @@ from clanker.data.tokenizer import Tokenizer
 from clanker.errors import UsageError
 from clanker.evaluation.options import EvalOptions
 from clanker.inference.loaded_model import LoadedModel
-from clanker.log import log
 from clanker.prep.records.conversations import Conversation
 from clanker.prep.texts import read_documents
 

@@ -3,8 +3,8 @@
 import json
 import re
 
+from clanker.model_loading.files import ModelFiles
 from clanker.recipe.files import encode_recipe
-from clanker.weights.files import ModelFiles
 
 _CARD = """\
 ---

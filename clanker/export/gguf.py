@@ -17,11 +17,11 @@ from torch import Tensor
 from clanker.data.chat_format import ChatFormat
 from clanker.data.tokenizer import Tokenizer
 from clanker.errors import UsageError, import_extra
-from clanker.manifest import PARTIAL_SUFFIX
 from clanker.model import frequencies
+from clanker.model_loading.files import ModelFiles
+from clanker.model_loading.loading import base_tensors
 from clanker.recipe.schema import Shape
-from clanker.weights.files import ModelFiles
-from clanker.weights.loading import base_tensors
+from clanker.serialization.manifest import PARTIAL_SUFFIX
 
 # The programs wrap every prompt in a chat template, by default ChatML. This one adds nothing.
 _NO_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"

@@ -14,17 +14,17 @@ from clanker.data.chat_format import CHAT_FILE, ChatFormat
 from clanker.data.folder import TOKENIZER_FILE
 from clanker.errors import UsageError
 from clanker.export.card import model_card
-from clanker.manifest import write_file
-from clanker.prep.specs import is_local
-from clanker.tables import Table
-from clanker.weights.files import (
+from clanker.model_loading.files import (
     CARD_FILE,
     INDEX_FILE,
     ModelFiles,
     tensor_shapes,
     vocabulary_sha256,
 )
-from clanker.weights.hf_config import CONFIG_FILE, Provenance, make_config
+from clanker.model_loading.hf_config import CONFIG_FILE, Provenance, make_config
+from clanker.prep.specs import is_local
+from clanker.serialization.manifest import write_file
+from clanker.serialization.tables import Table
 
 if TYPE_CHECKING:
     from clanker.data.tokenizer import Tokenizer

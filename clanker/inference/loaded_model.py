@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from clanker.console.log import log
 from clanker.data.chat_encoder import ChatEncoder, chat_encoder, stop_ids_of
 from clanker.data.chat_format import ChatFormat
 from clanker.devices.decoding_check import checked_runner
@@ -15,11 +16,10 @@ from clanker.devices.kernel_choice import inference_kernels
 from clanker.devices.probe import inference_device
 from clanker.errors import UsageError
 from clanker.inference.generation import Generator, Healing, Request
-from clanker.log import log
 from clanker.model import Batch, Network, Runner, Spans, is_adapter_weight
+from clanker.model_loading.files import ModelFiles
+from clanker.model_loading.loading import load_adapter, load_weights, network_config
 from clanker.recipe.kinds import objective_of
-from clanker.weights.files import ModelFiles
-from clanker.weights.loading import load_adapter, load_weights, network_config
 
 GAP = re.compile(r"<\|mask(?::([1-9]\d{0,5}))?\|>")
 

@@ -10,17 +10,17 @@ import time
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 
+from clanker.console.log import log, log_to_file
+from clanker.console.streams import output_is_lost
 from clanker.data.folder import META_FILE
 from clanker.errors import ClankerError, UsageError
 from clanker.launch.launcher import launch_in_child, run_folder
 from clanker.launch.options import LaunchOptions, MachineOptions
-from clanker.log import log, log_to_file
-from clanker.processes import STOP_EXIT_CODES, exit_at_once, on_stop_signals
+from clanker.run_folder.run import LOG_FILE, RunFolder
 from clanker.runs.reader import read_status
 from clanker.runs.spending import affordable_deadline
 from clanker.runs.stop_rules import DIVERGED, Streak, count_saves, reason_to_stop
-from clanker.storage.run import LOG_FILE, RunFolder
-from clanker.streams import output_is_lost
+from clanker.system.processes import STOP_EXIT_CODES, exit_at_once, on_stop_signals
 from clanker.training.ending import upload_for_dead_session
 from clanker.training.timebox import TimeBox
 

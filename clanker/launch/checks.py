@@ -3,15 +3,15 @@
 from contextlib import closing, suppress
 
 from clanker.data.options import PrepOptions
-from clanker.hub.failures import HubRefusedError
+from clanker.hub_client.failures import HubRefusedError
+from clanker.hub_mirror.connection import Connection
+from clanker.hub_mirror.layout import Snapshot
 from clanker.launch.data import new_options, overlay
 from clanker.launch.options import LaunchOptions
-from clanker.mirror.connection import Connection
-from clanker.mirror.layout import Snapshot
 from clanker.prep import specs
 from clanker.recipe.resolve import check_agrees, chosen_size, file_data, new_recipe
 from clanker.recipe.schema import Recipe
-from clanker.storage.run import check_run_name
+from clanker.run_folder.run import check_run_name
 
 
 def check_values(options: LaunchOptions) -> None:

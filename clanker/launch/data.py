@@ -6,20 +6,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from clanker.console.log import log
 from clanker.data.folder import DataFolder, DataMeta
 from clanker.data.options import BUILTIN_SOURCE, DEFAULT_SOURCE, PrepOptions
 from clanker.data.stored_options import StoredOptions
-from clanker.disk import on_one_disk
 from clanker.errors import UsageError
 from clanker.launch.rebuilding import Rebuild
-from clanker.log import log
 from clanker.options import flag_name, given
 from clanker.prep import specs
 from clanker.recipe.resolve import find_size
 from clanker.recipe.schema import Recipe
+from clanker.run_folder.places import SMOKE_FOLDER
+from clanker.run_folder.records import RunRecord
 from clanker.runs.request import DataEstimate, RunPlan
-from clanker.storage.places import SMOKE_FOLDER
-from clanker.storage.records import RunRecord
+from clanker.system.disk import on_one_disk
 
 _LARGEST_LIKELY_VOCABULARY = 152_000
 

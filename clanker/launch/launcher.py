@@ -5,15 +5,15 @@ from collections.abc import Callable
 from clanker.devices.cards import CARDS, DEFAULT_GPU, card_named
 from clanker.devices.probe import Gpus, probe
 from clanker.devices.toolchain import warn_of_missing_build_tools
-from clanker.hub.failures import HubUnavailableError
+from clanker.hub_client.failures import HubUnavailableError
 from clanker.launch.checks import asked_data, check_values, run_name
 from clanker.launch.data import DataRoot
 from clanker.launch.options import LaunchOptions, MachineOptions
 from clanker.options import to_arguments, unset_variables
-from clanker.processes import spawn, supervise
 from clanker.recipe.resolve import chosen_size
+from clanker.run_folder.run import RunFolder
 from clanker.runs.request import SessionRequest
-from clanker.storage.run import RunFolder
+from clanker.system.processes import spawn, supervise
 from clanker.training.command import prepare, run_ranks, train
 
 

@@ -8,16 +8,16 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from clanker.console.log import log
+from clanker.console.suggestions import run_command
 from clanker.data.folder import META_FILE, TOKENIZER_FILE, DataFolder, DataMeta
 from clanker.data.options import PrepOptions
 from clanker.data.stored_options import StoredOptions
 from clanker.errors import DamagedError, UsageError
-from clanker.log import log
-from clanker.manifest import verify_files
-from clanker.mirror import fetching
-from clanker.mirror.history import History
+from clanker.hub_mirror import fetching
+from clanker.hub_mirror.history import History
 from clanker.prep import specs
-from clanker.suggestions import run_command
+from clanker.serialization.manifest import verify_files
 
 _REPAIR = "-repair"
 

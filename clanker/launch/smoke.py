@@ -6,22 +6,22 @@ import statistics
 import subprocess
 from dataclasses import replace
 
+from clanker.console.log import format_bytes
 from clanker.devices.fallbacks import describe_fallbacks
 from clanker.errors import ClankerError
+from clanker.hub_mirror import writing
+from clanker.hub_mirror.options import NO_MIRROR, MirrorOptions
 from clanker.launch.launcher import run_folder
 from clanker.launch.options import LaunchOptions, MachineOptions
-from clanker.log import format_bytes
-from clanker.mirror import writing
-from clanker.mirror.options import NO_MIRROR, MirrorOptions
 from clanker.options import to_arguments, unset_variables
 from clanker.planning.measured import keep_smoke_results
-from clanker.processes import spawn, supervise
 from clanker.recipe.options import BudgetOptions
-from clanker.storage.checkpoint import RECIPE_FILE
-from clanker.storage.metrics import of_kind, read_metrics
-from clanker.storage.places import SMOKE_FOLDER
-from clanker.storage.records import MirrorTarget
-from clanker.storage.run import METRICS_FILE, RunFolder
+from clanker.run_folder.checkpoint import RECIPE_FILE
+from clanker.run_folder.metrics import of_kind, read_metrics
+from clanker.run_folder.places import SMOKE_FOLDER
+from clanker.run_folder.records import MirrorTarget
+from clanker.run_folder.run import METRICS_FILE, RunFolder
+from clanker.system.processes import spawn, supervise
 
 _STEPS = 10
 _SCALE = 0.005  # a later, larger prep reuses this one's tokenizer

@@ -5,12 +5,12 @@ import shlex
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from clanker.console.suggestions import MODAL_RUN
 from clanker.data.options import PrepOptions
 from clanker.options import to_arguments
 from clanker.planning.estimate import Plan
 from clanker.planning.quote import LR_SCALES, PILOT_STEPS, Quote, pilot_of
 from clanker.recipe.options import DEFAULT_HOURS, RecipeOptions
-from clanker.suggestions import MODAL_RUN
 
 _DEFAULT_SOURCE_BILLIONS = 10
 _LARGE_SOURCE = "hf:HuggingFaceFW/fineweb-edu:sample-350BT"

@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable
 
 from clanker.devices.cards import FREE_EGRESS_GIB
-from clanker.mirror.options import MirrorOptions
+from clanker.hub_mirror.options import MirrorOptions
 from clanker.planning.advice import MIN_STEPS, Advice, worthwhile
 from clanker.planning.command_line import Commands
 from clanker.planning.estimate import Plan
 from clanker.planning.quote import Quote, is_untuned, sweep_limit
 from clanker.planning.render import format_count
-from clanker.tables import Table
+from clanker.serialization.tables import Table
 
 _EGRESS_SHARE = 0.8  # of the free allowance; the rest is for best weights and last uploads
 

@@ -11,9 +11,9 @@ from clanker.devices.cards import Card, card_named
 from clanker.errors import ClankerError
 from clanker.recipe.files import read_recipe
 from clanker.recipe.schema import Recipe, Stage
-from clanker.storage.checkpoint import RECIPE_FILE
-from clanker.storage.metrics import Event, parse_metrics
-from clanker.storage.run import METRICS_FILE
+from clanker.run_folder.checkpoint import RECIPE_FILE
+from clanker.run_folder.metrics import Event, parse_metrics
+from clanker.run_folder.run import METRICS_FILE
 
 _SMOKE_RESULTS = ".smoke-results"
 _STEPS_READ = 2000  # of a run, evenly spaced, so that `plan` still answers at once

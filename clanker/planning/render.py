@@ -3,8 +3,8 @@
 import math
 from dataclasses import replace
 
+from clanker.console.log import format_bytes, format_table
 from clanker.data.stored_options import token_bytes
-from clanker.log import format_bytes, format_table
 from clanker.planning.estimate import (
     ASSUMED_MFU,
     SHORTEST_STEP_SECONDS,
@@ -15,7 +15,7 @@ from clanker.planning.estimate import (
 from clanker.recipe.memory import USABLE_SHARE
 from clanker.recipe.resolve import find_size
 from clanker.recipe.schema import Stage
-from clanker.tables import Table
+from clanker.serialization.tables import Table
 
 ADAPT_NOTE = (
     "Without --recipe this is adapt, which retrains all weights to attend both ways. For a "

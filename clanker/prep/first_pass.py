@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+from clanker.console.log import log
 from clanker.data.chat_format import CHAT_FILE, CHATML, CHATML_MARKERS, ChatFormat
 from clanker.data.folder import TOKENIZER_FILE
 from clanker.data.rows import Rows
@@ -16,8 +17,6 @@ from clanker.data.stored_options import StoredOptions
 from clanker.data.text_loss import loss_warning, text_bytes_scale
 from clanker.data.tokenizer import Tokenizer
 from clanker.errors import UsageError
-from clanker.log import log
-from clanker.manifest import write_file
 from clanker.prep.encoder import Encoder
 from clanker.prep.holdout import Holdout, hold_out
 from clanker.prep.mixture import Mixture, sample
@@ -27,7 +26,8 @@ from clanker.prep.shard_writer import REFUSED
 from clanker.prep.sources import Document, Source
 from clanker.prep.vocabulary import cut_long_words, train_tokenizer, with_chat_markers
 from clanker.prep.workspace import Workspace
-from clanker.tables import Table, to_table
+from clanker.serialization.manifest import write_file
+from clanker.serialization.tables import Table, to_table
 
 _SAMPLE_CHARS_PER_ENTRY = 1500
 _SAMPLE_CHARS = (4_000_000, 100_000_000)

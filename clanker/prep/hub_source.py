@@ -12,13 +12,13 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
+from clanker.console.log import format_bytes, log
 from clanker.data.folder import Split
 from clanker.errors import UsageError
-from clanker.hub.client import hub_api
-from clanker.hub.downloads import download_dataset_file
-from clanker.hub.failures import is_transient, status_of
-from clanker.hub.retries import retrying
-from clanker.log import format_bytes, log
+from clanker.hub_client.client import hub_api
+from clanker.hub_client.downloads import download_dataset_file
+from clanker.hub_client.failures import is_transient, status_of
+from clanker.hub_client.retries import retrying
 from clanker.prep.file_scan import FileScan
 from clanker.prep.formats import KNOWN_SUFFIXES, read_file, suffix_of
 from clanker.prep.sources import Document, Source

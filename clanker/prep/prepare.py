@@ -12,15 +12,12 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from clanker.console.log import log
 from clanker.data.chat_format import CHAT_FILE, ChatFormat
 from clanker.data.folder import DATA_FORMAT, META_FILE, TOKENIZER_FILE, DataFolder, DataMeta, Split
 from clanker.data.stored_options import StoredOptions, token_bytes
 from clanker.data.tokenizer import Tokenizer
-from clanker.disk import require_space
 from clanker.errors import DamagedError, UsageError
-from clanker.hashes import sha256_of_table
-from clanker.log import log
-from clanker.manifest import FileRecord, write_manifest
 from clanker.prep import specs
 from clanker.prep.encoder import Encoder, EncodersDifferError, NoChatFormatError
 from clanker.prep.first_pass import first_pass
@@ -31,6 +28,9 @@ from clanker.prep.sources import Source, open_local
 from clanker.prep.summary import show_findings, summarize
 from clanker.prep.vocabulary import adopt_tokenizer, locate_tokenizer
 from clanker.prep.workspace import PrepState, Workspace, other_options_error
+from clanker.serialization.hashes import sha256_of_table
+from clanker.serialization.manifest import FileRecord, write_manifest
+from clanker.system.disk import require_space
 
 MIN_TRAIN_TOKENS = 256
 

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from clanker.console.log import counted, log
 from clanker.data.stored_options import StoredOptions
 from clanker.errors import UsageError
-from clanker.log import counted, log
 from clanker.prep.file_scan import FileScan, excerpt
 from clanker.prep.formats import RECORD_SUFFIXES, suffix_of
 from clanker.prep.records.conversations import Conversation
 from clanker.prep.sources import Document, Source, some_names
-from clanker.tables import Table, from_table
+from clanker.serialization.tables import Table, from_table
 
 _CHARS = 4_000_000
 _FILES_FOR_FIELDS = 30  # after those characters, so many more files show only what they choose

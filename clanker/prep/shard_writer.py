@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from clanker.console.progress import progress_bar
 from clanker.data.rows import Rows
 from clanker.data.stored_options import token_bytes
 from clanker.data.tokenizer import Tokenizer
@@ -20,7 +21,6 @@ from clanker.prep.encoder import Encoded, Encoder
 from clanker.prep.mixture import Mixture, SourcePosition
 from clanker.prep.sources import Document
 from clanker.prep.workspace import Workspace
-from clanker.progress import progress_bar
 
 BATCH_CHARS = 1 << 20
 SHARD_TOKENS = 1 << 24

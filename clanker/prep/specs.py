@@ -18,10 +18,10 @@ from clanker.data.folder import META_FILE, TOKENIZER_FILE
 from clanker.data.options import BUILTIN_SOURCE, PrepOptions
 from clanker.data.stored_options import CURRENT_RULES, StoredOptions
 from clanker.errors import UsageError, unreadable_as
-from clanker.hashes import sha256_of_content, sha256_of_file, sha256_of_table
-from clanker.hub.client import REPO_ID
+from clanker.hub_client.client import REPO_ID
 from clanker.prep.formats import KNOWN_SUFFIXES, suffix_of
-from clanker.tables import to_table
+from clanker.serialization.hashes import sha256_of_content, sha256_of_file, sha256_of_table
+from clanker.serialization.tables import to_table
 
 Options = TypeVar("Options", PrepOptions, StoredOptions)
 

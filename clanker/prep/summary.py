@@ -4,13 +4,13 @@ from collections import Counter
 
 import numpy as np
 
+from clanker.console.log import counted, log
 from clanker.data.folder import DataFolder
 from clanker.data.shards import Shard
 from clanker.data.tokenizer import Tokenizer
-from clanker.log import counted, log
 from clanker.prep.preview import describe_skipped, show, stored_previews
 from clanker.prep.shard_writer import Remainder
-from clanker.tables import Table
+from clanker.serialization.tables import Table
 
 _LONGEST_EXPONENT = 20
 

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from clanker.console.log import log
 from clanker.data.options import PrepOptions
 from clanker.errors import UsageError
-from clanker.log import log
 from clanker.prep.file_scan import FileScan
 from clanker.prep.formats import read_file
 from clanker.prep.records.conversations import Conversation

@@ -21,7 +21,7 @@ from clanker.data.tokenizer import (
     find_token,
 )
 from clanker.errors import UsageError
-from clanker.hub.downloads import download_model
+from clanker.hub_client.downloads import download_model
 from clanker.prep.encoder import pieces_of
 from clanker.prep.specs import tokenizer_path
 

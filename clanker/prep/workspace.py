@@ -10,21 +10,27 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from clanker.console.log import counted, log
 from clanker.data.chat_format import CHAT_FILE, ChatFormat
 from clanker.data.folder import DATA_FORMAT, META_FILE, TOKENIZER_FILE, ShardRecord, Split
 from clanker.data.rows import Rows
 from clanker.data.shards import write_shard
 from clanker.data.stored_options import StoredOptions
-from clanker.disk import link_or_copy
 from clanker.errors import DamagedError, UsageError
-from clanker.hub.downloads import download_folder
-from clanker.log import counted, log
-from clanker.manifest import FileRecord, read_manifest, record_file, verify_files, write_manifest
+from clanker.hub_client.downloads import download_folder
 from clanker.options import flag_name
 from clanker.prep.holdout import Holdout
 from clanker.prep.mixture import SourcePosition
 from clanker.prep.specs import STATE_FILE, data_key, is_hub
-from clanker.tables import Table, to_table
+from clanker.serialization.manifest import (
+    FileRecord,
+    read_manifest,
+    record_file,
+    verify_files,
+    write_manifest,
+)
+from clanker.serialization.tables import Table, to_table
+from clanker.system.disk import link_or_copy
 
 _SMALL_FILES = (TOKENIZER_FILE, CHAT_FILE, META_FILE)
 _OUR_FILES = re.compile(

@@ -6,8 +6,8 @@ from typing import Any
 
 from clanker.errors import UsageError, unreadable_as
 from clanker.recipe.schema import Recipe
-from clanker.tables import Table, from_table, to_table
-from clanker.text_files import decode
+from clanker.serialization.tables import Table, from_table, to_table
+from clanker.serialization.text_files import decode
 
 try:
     from tomllib import TOMLDecodeError, loads

@@ -8,7 +8,7 @@ from clanker.data.stored_options import StoredOptions
 from clanker.errors import UsageError
 from clanker.recipe.files import parse_value
 from clanker.recipe.schema import Optimizer, Recipe, Schedule, Shape, Stage
-from clanker.tables import Table, from_table, read_field, to_table
+from clanker.serialization.tables import Table, from_table, read_field, to_table
 
 _TABLES = {
     "model": Shape,

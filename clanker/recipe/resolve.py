@@ -19,8 +19,8 @@ from clanker.recipe.options import RecipeOptions
 from clanker.recipe.overrides import as_table, parse_overrides, with_stage_overrides
 from clanker.recipe.schema import Recipe, Shape, Stage
 from clanker.recipe.validate import validate
+from clanker.serialization.tables import Table, flattened, from_table, to_table
 from clanker.sizes import DEFAULT_SIZE, Size, get_size
-from clanker.tables import Table, flattened, from_table, to_table
 
 _ADAPTER_STEP_DIVISOR = 8  # an adapter learns more from many small steps
 _SHAPE_FIELDS = [field.name for field in dataclasses.fields(Shape)]

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from clanker.storage.records import MOST_RETRIES, CheckpointRecord, LossHistory
+from clanker.run_folder.records import MOST_RETRIES, CheckpointRecord, LossHistory
 
 _STRIKES = 10
 _FORGIVEN_STRIKES = 2  # by each loss within the limit

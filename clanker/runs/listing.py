@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from clanker.log import format_duration, format_table
+from clanker.console.log import format_duration, format_table
 from clanker.recipe.budget import in_words
 from clanker.runs.status import Status
 from clanker.runs.view import RunView

@@ -9,11 +9,12 @@ import uuid
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from clanker.console.log import log
 from clanker.data.folder import DataFolder
 from clanker.devices.probe import choose_device
 from clanker.errors import UsageError
-from clanker.log import log
-from clanker.mirror.history import History, open_history
+from clanker.hub_mirror.history import History, open_history
+from clanker.model_loading.files import ModelFiles, open_model, open_parent, pin_model_name
 from clanker.planning.dataset import long_document_warning
 from clanker.planning.estimate import MOST_PASSES, Machine, Plan
 from clanker.planning.measured import find_speed
@@ -23,17 +24,16 @@ from clanker.recipe.costs import state_bytes
 from clanker.recipe.files import encode_recipe
 from clanker.recipe.resolve import check_agrees, find_size, new_recipe
 from clanker.recipe.schema import Recipe
+from clanker.run_folder.checkpoint import Checkpoint
+from clanker.run_folder.metrics import of_kind, read_metrics
+from clanker.run_folder.records import Lineage, RunRecord, is_finished
+from clanker.run_folder.retention import check_room
+from clanker.run_folder.run import METRICS_FILE, RunFolder, run_name_from
 from clanker.runs.given_data import check_data
 from clanker.runs.health import given_up_message
 from clanker.runs.options import TrainOptions
 from clanker.runs.request import DataEstimate, RunPlan, SessionRequest
 from clanker.runs.spending import affordable_deadline
-from clanker.storage.checkpoint import Checkpoint
-from clanker.storage.metrics import of_kind, read_metrics
-from clanker.storage.records import Lineage, RunRecord, is_finished
-from clanker.storage.retention import check_room
-from clanker.storage.run import METRICS_FILE, RunFolder, run_name_from
-from clanker.weights.files import ModelFiles, open_model, open_parent, pin_model_name
 
 _CONVERT_ADVICE = (
     "The adapt recipe retrains every weight to attend both ways, which loses much of the parent's "

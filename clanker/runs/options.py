@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import click
 
-from clanker.mirror.options import MirrorOptions
+from clanker.hub_mirror.options import MirrorOptions
 from clanker.options import COUNT, POSITIVE, WholeNumber, flag, option
 from clanker.recipe.options import DEFAULT_HOURS, BudgetOptions, RecipeOptions
 

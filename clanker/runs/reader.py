@@ -6,17 +6,17 @@ from contextlib import suppress
 from functools import cached_property
 
 from clanker.errors import DamagedError, UsageError
-from clanker.mirror.fetching import read_mirror
+from clanker.hub_mirror.fetching import read_mirror
 from clanker.recipe.files import parse_recipe
 from clanker.recipe.schema import Recipe
+from clanker.run_folder.checkpoint import MANIFEST_FILE, RECIPE_FILE, Checkpoint
+from clanker.run_folder.costs import dollars_spent, read_events
+from clanker.run_folder.metrics import Event, parse_metrics, read_metrics
+from clanker.run_folder.places import find_path, is_hub_id, similar_runs
+from clanker.run_folder.records import CheckpointRecord, RunRecord, is_finished
+from clanker.run_folder.run import FAILURE_FILE, METRICS_FILE, RunFolder
 from clanker.runs.status import Status, status_of
 from clanker.runs.view import RunView
-from clanker.storage.checkpoint import MANIFEST_FILE, RECIPE_FILE, Checkpoint
-from clanker.storage.costs import dollars_spent, read_events
-from clanker.storage.metrics import Event, parse_metrics, read_metrics
-from clanker.storage.places import find_path, is_hub_id, similar_runs
-from clanker.storage.records import CheckpointRecord, RunRecord, is_finished
-from clanker.storage.run import FAILURE_FILE, METRICS_FILE, RunFolder
 
 _RECENT_METRICS_BYTES = 1_000_000
 _HASHED_BELOW_BYTES = 100e6  # larger checkpoints are judged by their sizes, to answer at once

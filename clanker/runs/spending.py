@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 
 from clanker.errors import UsageError
+from clanker.run_folder.costs import dollars_spent, read_events
+from clanker.run_folder.run import RunFolder
 from clanker.runs.options import SessionOptions
-from clanker.storage.costs import dollars_spent, read_events
-from clanker.storage.run import RunFolder
 
 _SHORTEST_SESSION_SECONDS = 600.0
 _OVERRUN_SECONDS = 120.0  # by which a session may outlast its time box

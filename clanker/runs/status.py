@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from clanker.console.log import counted, format_duration
 from clanker.devices.fallbacks import describe_fallbacks
-from clanker.log import counted, format_duration
 from clanker.recipe.budget import in_words
+from clanker.run_folder.metrics import Event, of_kind
+from clanker.run_folder.records import MOST_RETRIES, CheckpointRecord, RunRecord, is_finished
 from clanker.runs.health import given_up_message
-from clanker.storage.metrics import Event, of_kind
-from clanker.storage.records import MOST_RETRIES, CheckpointRecord, RunRecord, is_finished
 
 State = Literal["running", "paused", "finished", "failed"]
 

@@ -5,10 +5,10 @@ from dataclasses import asdict, dataclass
 
 from clanker.recipe.budget import Budget
 from clanker.recipe.schema import Recipe
+from clanker.run_folder.metrics import Event, of_kind
+from clanker.run_folder.records import RunRecord
 from clanker.runs.status import Status
-from clanker.storage.metrics import Event, of_kind
-from clanker.storage.records import RunRecord
-from clanker.tables import Table, flattened, to_table
+from clanker.serialization.tables import Table, flattened, to_table
 
 
 @dataclass(frozen=True)

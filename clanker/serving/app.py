@@ -13,11 +13,11 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from clanker.errors import summary_of
+from clanker.serialization.tables import Table
 from clanker.serving.options import MAX_BODY_BYTES
 from clanker.serving.protocol import ApiError, Body
 from clanker.serving.replies import CompletionReply, event
 from clanker.serving.service import Service
-from clanker.tables import Table
 
 Prepare = Callable[[bytes, Callable[[], None]], tuple[Body, CompletionReply]]
 

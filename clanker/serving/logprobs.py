@@ -6,7 +6,7 @@ import torch
 
 from clanker.inference.generation import Generation
 from clanker.inference.loaded_model import LoadedModel
-from clanker.tables import Table
+from clanker.serialization.tables import Table
 
 _CHUNK_ROWS = 512
 

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from clanker.serialization.tables import Table
 from clanker.serving.options import MAX_CHOICES, MAX_NEW_TOKENS
-from clanker.tables import Table
 
 # Unsupported parameters, with the values at which they have no effect and so are accepted.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {

@@ -5,8 +5,8 @@ import time
 import uuid
 from collections.abc import Iterator, Sequence
 
+from clanker.serialization.tables import Table
 from clanker.serving.scheduler import Choice
-from clanker.tables import Table
 
 
 class CompletionReply:

@@ -9,12 +9,12 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from clanker.console.log import log
 from clanker.errors import summary_of
 from clanker.inference.generation import Generation, Generator, Request
 from clanker.inference.options import SamplingOptions
-from clanker.log import log
+from clanker.serialization.tables import Table
 from clanker.serving.protocol import ApiError
-from clanker.tables import Table
 
 
 @dataclass(eq=False)

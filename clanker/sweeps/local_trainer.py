@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from clanker.errors import ClankerError
 from clanker.launch.launcher import launch_in_child
 from clanker.launch.options import LaunchOptions, MachineOptions
-from clanker.processes import STOP_EXIT_CODES
+from clanker.run_folder.run import RunFolder
 from clanker.runs.reader import FolderReader
 from clanker.runs.spending import Balance
 from clanker.runs.view import RunView
-from clanker.storage.run import RunFolder
+from clanker.system.processes import STOP_EXIT_CODES
 
 
 class PilotEndedError(ClankerError):

@@ -12,7 +12,7 @@ from clanker.options import Lines, option
 from clanker.recipe.options import BudgetOptions
 from clanker.recipe.overrides import parse_override, split_assignment
 from clanker.recipe.resolve import chosen_size, new_recipe
-from clanker.storage.run import check_run_name, shortened
+from clanker.run_folder.run import check_run_name, shortened
 
 DEFAULT_STEPS = 200
 MOST_PILOTS = 64

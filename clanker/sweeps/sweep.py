@@ -10,13 +10,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Protocol
 
+from clanker.console.log import log
 from clanker.errors import ClankerError, UsageError
 from clanker.launch.options import LaunchOptions
-from clanker.log import log
+from clanker.run_folder.records import MOST_RETRIES
 from clanker.runs.listing import describe_runs
 from clanker.runs.spending import Balance
 from clanker.runs.view import RunView
-from clanker.storage.records import MOST_RETRIES
+from clanker.serialization.tables import Table
 from clanker.sweeps.comparability import (
     Begun,
     check_alike,
@@ -26,7 +27,6 @@ from clanker.sweeps.comparability import (
 )
 from clanker.sweeps.pilots import Pilot
 from clanker.sweeps.ranking import Ranking, is_scored, rank, verdict
-from clanker.tables import Table
 from clanker.watching.report import write_report
 
 

@@ -5,11 +5,11 @@ import time
 from contextlib import ExitStack
 from dataclasses import dataclass
 
+from clanker.console.log import counted, format_duration, log
 from clanker.data.folder import DataFolder
-from clanker.log import counted, format_duration, log
-from clanker.processes import on_stop_signals
 from clanker.runs.opening import OpenRun
 from clanker.runs.options import SessionOptions
+from clanker.system.processes import on_stop_signals
 from clanker.training.batches import Batches
 from clanker.training.ending import Ending
 from clanker.training.engines.base import Engine

@@ -12,10 +12,10 @@ from clanker.data.long_documents import LongDocuments
 from clanker.data.row_order import read_row
 from clanker.data.rows import Rows
 from clanker.data.shards import TokenStream
-from clanker.hashes import derive_seed
 from clanker.model import Batch, stretch_positions
 from clanker.recipe.kinds import objective_of
 from clanker.recipe.schema import Recipe, Stage
+from clanker.serialization.hashes import derive_seed
 
 
 class Batches:

@@ -9,17 +9,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
+from clanker.console.log import log, log_to_file
 from clanker.data.folder import DataFolder
 from clanker.devices.probe import choose_device
 from clanker.errors import ClankerError, OutOfTimeError, UsageError
-from clanker.log import log, log_to_file
 from clanker.options import to_arguments, unset_variables
-from clanker.processes import RENDEZVOUS_VARIABLE, STOP_EXIT_CODES, spawn, supervise
+from clanker.run_folder.costs import charging
+from clanker.run_folder.run import FAILURE_FILE, LOG_FILE
 from clanker.runs.opening import OpenRun, open_run
 from clanker.runs.options import TrainOptions
 from clanker.runs.request import SessionRequest
-from clanker.storage.costs import charging
-from clanker.storage.run import FAILURE_FILE, LOG_FILE
+from clanker.system.processes import RENDEZVOUS_VARIABLE, STOP_EXIT_CODES, spawn, supervise
 from clanker.training.ending import Ending, upload_for_dead_session
 from clanker.training.ranks import Ranks
 from clanker.training.supervisor import Supervisor

@@ -4,19 +4,19 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from clanker.console.log import log, printable
+from clanker.console.suggestions import run_command
 from clanker.errors import ClankerError
-from clanker.log import log, printable
-from clanker.mirror.layout import ConflictError
-from clanker.mirror.options import MirrorOptions
-from clanker.mirror.uploader import Uploader
-from clanker.processes import Overrun
+from clanker.hub_mirror.layout import ConflictError
+from clanker.hub_mirror.options import MirrorOptions
+from clanker.hub_mirror.uploader import Uploader
 from clanker.recipe.costs import state_bytes
+from clanker.run_folder.checkpoint import Checkpoint
+from clanker.run_folder.records import is_finished
+from clanker.run_folder.run import RunFolder
 from clanker.runs.health import given_up_message
 from clanker.runs.opening import OpenRun
-from clanker.storage.checkpoint import Checkpoint
-from clanker.storage.records import is_finished
-from clanker.storage.run import RunFolder
-from clanker.suggestions import run_command
+from clanker.system.processes import Overrun
 from clanker.training.timebox import TimeBox
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from clanker.errors import ClankerError, UsageError
-from clanker.processes import RENDEZVOUS_VARIABLE
+from clanker.system.processes import RENDEZVOUS_VARIABLE
 
 if TYPE_CHECKING:
     import numpy as np

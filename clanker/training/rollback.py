@@ -6,14 +6,14 @@ atomic write thus makes it the newest, and a kill before that write only repeats
 
 from dataclasses import replace
 
-from clanker.log import log
-from clanker.mirror.history import open_history
-from clanker.mirror.options import NO_MIRROR, MirrorOptions
+from clanker.console.log import log
+from clanker.hub_mirror.history import open_history
+from clanker.hub_mirror.options import NO_MIRROR, MirrorOptions
 from clanker.recipe.budget import BudgetSchedule, Counters
+from clanker.run_folder.checkpoint import Checkpoint
+from clanker.run_folder.records import CheckpointRecord, Rollback
 from clanker.runs.health import usual_loss
 from clanker.runs.opening import OpenRun, open_source
-from clanker.storage.checkpoint import Checkpoint
-from clanker.storage.records import CheckpointRecord, Rollback
 from clanker.training.engines.base import Engine
 from clanker.training.saver import Saver
 

@@ -10,25 +10,25 @@ from typing import Any
 
 from safetensors import SafetensorError
 
+from clanker.console.log import format_bytes, log
 from clanker.data.chat_format import CHAT_FILE
 from clanker.data.folder import TOKENIZER_FILE
-from clanker.disk import is_disk_full
 from clanker.errors import ClankerError
-from clanker.log import format_bytes, log
-from clanker.manifest import record_file
-from clanker.mirror.uploader import Uploader
+from clanker.hub_mirror.uploader import Uploader
 from clanker.recipe.costs import state_bytes
 from clanker.recipe.files import encode_recipe
-from clanker.runs.opening import OpenRun
-from clanker.storage.checkpoint import (
+from clanker.run_folder.checkpoint import (
     RECIPE_FILE,
     Checkpoint,
     begin_checkpoint,
     remove_checkpoint,
 )
-from clanker.storage.receiving import INCOMING_FOLDER
-from clanker.storage.records import CheckpointRecord
-from clanker.storage.retention import Pruner
+from clanker.run_folder.receiving import INCOMING_FOLDER
+from clanker.run_folder.records import CheckpointRecord
+from clanker.run_folder.retention import Pruner
+from clanker.runs.opening import OpenRun
+from clanker.serialization.manifest import record_file
+from clanker.system.disk import is_disk_full
 from clanker.training.engines.base import Engine, Snapshot
 
 _ASSUMED_BYTES_PER_SECOND = 50e6  # until a save has been timed

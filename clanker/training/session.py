@@ -9,15 +9,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from clanker.console.log import log
 from clanker.errors import ClankerError
-from clanker.log import log
-from clanker.mirror.uploader import Uploader
+from clanker.hub_mirror.uploader import Uploader
 from clanker.recipe.budget import BudgetSchedule, Counters
 from clanker.recipe.costs import batch_flops
+from clanker.run_folder.records import MOST_RETRIES, CheckpointRecord
 from clanker.runs.health import has_diverged, observe
 from clanker.runs.opening import OpenRun
 from clanker.runs.options import SessionOptions
-from clanker.storage.records import MOST_RETRIES, CheckpointRecord
 from clanker.training.batches import Batches
 from clanker.training.engines.base import Engine
 from clanker.training.ranks import Ranks

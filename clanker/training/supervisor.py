@@ -11,10 +11,10 @@ import threading
 from collections.abc import Callable
 from typing import NoReturn
 
+from clanker.console.log import format_duration, log
 from clanker.errors import ClankerError, OutOfTimeError
-from clanker.log import format_duration, log
-from clanker.processes import POLL_SECONDS, AwakeClock, Overrun
-from clanker.storage.run import RunFolder
+from clanker.run_folder.run import RunFolder
+from clanker.system.processes import POLL_SECONDS, AwakeClock, Overrun
 from clanker.training.timebox import TimeBox
 
 START_UP = "Start-up"

@@ -6,9 +6,9 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from clanker.log import log
-from clanker.processes import Overrun, exit_at_once
+from clanker.console.log import log
 from clanker.recipe.schema import StepShape
+from clanker.system.processes import Overrun, exit_at_once
 
 _EXIT_SECONDS = 1.5
 _UPLOAD_SECONDS_AFTER_SIGNAL = 25.0

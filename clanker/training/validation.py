@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from clanker.console.log import log
 from clanker.data.chat_encoder import stop_ids_of
 from clanker.data.folder import DataFolder
 from clanker.data.tokenizer import Tokenizer
@@ -14,7 +15,6 @@ from clanker.errors import summary_of
 from clanker.evaluation.bound import EvalSet
 from clanker.inference.generation import Generator, Request
 from clanker.inference.options import SamplingOptions
-from clanker.log import log
 from clanker.model import Objective
 from clanker.recipe.kinds import objective_of
 from clanker.recipe.schema import Recipe, Stage

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from clanker.evaluation.lengths import DEPTHS
-from clanker.tables import Table
+from clanker.serialization.tables import Table
 from clanker.watching.charts import Line, heat_map, line_chart
 from clanker.watching.report import chart_grid, page
 

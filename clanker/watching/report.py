@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from html import escape
 from pathlib import Path
 
-from clanker.log import format_duration, printable
+from clanker.console.log import format_duration, printable
 from clanker.recipe.kinds import KINDS
+from clanker.run_folder.costs import sessions_in
+from clanker.run_folder.metrics import Event, of_kind
 from clanker.runs.listing import run_row
 from clanker.runs.view import RunView, differing_settings
-from clanker.storage.costs import sessions_in
-from clanker.storage.metrics import Event, of_kind
 from clanker.watching.charts import COLOURS, Line, Mark, line_chart
 
 _POINTS_PER_LINE = 150

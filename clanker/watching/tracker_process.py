@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from clanker.errors import summary_of
-from clanker.processes import stop_with_parent
+from clanker.system.processes import stop_with_parent
 
 Line = dict[str, Any]
 

@@ -11,11 +11,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from subprocess import PIPE
 
-from clanker.log import log
-from clanker.processes import spawn
+from clanker.console.log import log
+from clanker.run_folder.metrics import Event
 from clanker.runs.opening import OpenRun
-from clanker.storage.metrics import Event
-from clanker.tables import Table, to_table
+from clanker.serialization.tables import Table, to_table
+from clanker.system.processes import spawn
 
 CLOSING_SECONDS = 10.0
 _BACKLOG = 10_000

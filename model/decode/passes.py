@@ -7,6 +7,7 @@ follows gpt-fast's.
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -131,7 +132,9 @@ def _by_products(q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor) -> Tensor:
     With a mask, torch's fused kernel gives each head's keys to one of a GPU's multiprocessors, and
     leaves the others idle. A product spreads the keys over all of them.
     """
-    in_fp32 = {"out_dtype": torch.float32} if q.is_cuda and q.dtype.itemsize == 2 else {}
+    in_fp32: dict[str, Any] = (
+        {"out_dtype": torch.float32} if q.is_cuda and q.dtype.itemsize == 2 else {}
+    )
     scores = torch.bmm(q.flatten(0, 1), k.flatten(0, 1).mT, **in_fp32).unflatten(0, q.shape[:2])
     weights = torch.add(attn_mask, scores, alpha=q.shape[-1] ** -0.5).softmax(dim=-1)
     return weights.to(v.dtype) @ v

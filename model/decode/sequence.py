@@ -18,7 +18,7 @@ class Sampling:
     strategy: str = "ancestral"
     block_len: int | None = None  # None is the objective's own
     steps: int | None = None  # for each block; None reveals one token a step
-    threshold: float = 0.9
+    threshold: float = 1.0
     temperature: float = 1.0
     top_k: int | None = None
     top_p: float = 1.0

@@ -2,11 +2,11 @@
 
 import pytest
 
+from clanker.hub_mirror.options import MirrorOptions
 from clanker.launch.options import LaunchOptions
-from clanker.mirror.options import MirrorOptions
 from clanker.options import checked, declare, parse_arguments, to_arguments
+from clanker.run_folder.records import MirrorTarget
 from clanker.runs.options import SessionOptions
-from clanker.storage.records import MirrorTarget
 
 REMEMBERED = MirrorTarget("you/old", "bucket", data=True)
 

@@ -10,6 +10,8 @@ from clanker.devices.cards import CARDS, card_named, parse_gpu
 from clanker.devices.kernel_choice import choose_precision, fastest_kernels
 from clanker.errors import UsageError
 from clanker.model import Network
+from clanker.model_loading.files import open_without_weights
+from clanker.model_loading.loading import network_config
 from clanker.planning.estimate import Machine, Plan
 from clanker.planning.parents import PARENTS
 from clanker.recipe.budget import Budget
@@ -17,8 +19,6 @@ from clanker.recipe.memory import MicroBatching
 from clanker.recipe.options import RecipeOptions
 from clanker.recipe.resolve import new_recipe
 from clanker.training.engines.pytorch.engine import TorchEngine
-from clanker.weights.files import open_without_weights
-from clanker.weights.loading import network_config
 from tests.support.commands import SHAPE, clanker, twin_flags
 from tests.support.models import make_parent
 

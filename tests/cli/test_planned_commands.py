@@ -13,9 +13,9 @@ from clanker.cloud import verbs
 from clanker.cloud.ledger import Account
 from clanker.cloud.options import CloudOptions
 from clanker.devices.cards import FREE_EGRESS_GIB
+from clanker.hub_mirror.options import MirrorOptions
 from clanker.launch.checks import check_recipe, check_values
 from clanker.launch.options import LaunchOptions, MachineOptions
-from clanker.mirror.options import MirrorOptions
 from clanker.options import collect
 from clanker.planning.estimate import SESSION_OVERHEAD_HOURS
 from clanker.planning.modal_hardware import PREP_HARDWARE, Hardware

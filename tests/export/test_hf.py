@@ -15,7 +15,7 @@ from tests.support.runs import status
 def test_stock_transformers_loads_an_export_and_gives_our_logits(trained, tmp_path, file_bytes):
     import transformers
 
-    split = f"import clanker.storage.tensors as t; t.FILE_BYTES = {file_bytes}"
+    split = f"import clanker.run_folder.tensors as t; t.FILE_BYTES = {file_bytes}"
     clanker(
         "train",
         "--ckpt-dir",

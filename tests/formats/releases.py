@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from clanker.storage.metrics import read_metrics
+from clanker.run_folder.metrics import read_metrics
 from tests.support.commands import ROOT
 from tests.support.runs import logged, status
 

@@ -25,13 +25,13 @@ from clanker.model import (
     initialize,
     span_attention,
 )
+from clanker.model_loading.loading import network_config
 from clanker.recipe.costs import batch_flops
 from clanker.recipe.files import read_recipe
 from clanker.recipe.options import RecipeOptions
 from clanker.recipe.resolve import new_recipe
 from clanker.training.engines.pytorch.engine import TorchEngine
 from clanker.training.engines.pytorch.optimizer import orthogonalize
-from clanker.weights.loading import network_config
 from tests.support.commands import ROOT
 from tests.support.decoding import finish, state_of
 from tests.support.networks import (

@@ -15,13 +15,13 @@ from benchmarks.cuda_code.ledger import Ledger
 from benchmarks.workload import Workload
 from clanker.devices.kernel_choice import fastest_kernels
 from clanker.model import Masking, Network, is_adapter_weight
+from clanker.model_loading import loading
 from clanker.recipe.memory import USABLE_SHARE, Memory, MicroBatching
 from clanker.recipe.schema import Shape
+from clanker.run_folder.tensors import named_weights
 from clanker.runs.options import SessionOptions
-from clanker.storage.tensors import named_weights
 from clanker.training.engines.pytorch.engine import build_engine
 from clanker.training.ranks import Ranks
-from clanker.weights import loading
 from tests.support.networks import random_batch
 
 FLASH = fastest_kernels(8, "bf16", compiled=False)

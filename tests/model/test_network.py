@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from clanker.model import Batch, Kernels, Network, Spans, causal_batch, dense_attention, initialize
 from clanker.recipe.options import RecipeOptions
 from clanker.recipe.resolve import new_recipe
-from clanker.storage.tensors import named_weights
+from clanker.run_folder.tensors import named_weights
 from tests.support.networks import (
     CPU,
     MASK,

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from clanker.data.folder import DataFolder
-from clanker.hub.downloads import DOWNLOADS_VARIABLE
+from clanker.hub_client.downloads import DOWNLOADS_VARIABLE
 from tests.support.commands import KILL, before_call, clanker
 from tests.support.hub import EXPIRED_TOKEN
 from tests.support.runs import documents

@@ -41,7 +41,7 @@ IMPORTS = {
         "huggingface_hub._snapshot_download",
         "huggingface_hub._commit_api",
         "httpcore2",
-        "clanker.hub.worker",
+        "clanker.hub_client.worker",
     ],
     "modal": ["modal.cli.entry_point", "modal._output.rich", "modal.runner"],
 }

@@ -15,8 +15,8 @@ import sys
 FOLDER_VARIABLE = "TESTS_FORK_SERVERS"  # where their sockets are, one for each kind
 SERVER_OF_MODULE = {
     "clanker": "torch",
-    "clanker.hub": "hub",
-    "clanker.mirror.transfers": "hub",
+    "clanker.hub_client": "hub",
+    "clanker.hub_mirror.transfers": "hub",
     "clanker.cloud.billing_check": "modal",
     "tests.support.laptop": "modal",
 }

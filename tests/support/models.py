@@ -3,7 +3,7 @@
 import json
 
 from clanker.inference.loaded_model import LoadedModel
-from clanker.weights.files import open_model
+from clanker.model_loading.files import open_model
 
 LLAMA_3 = {
     "rope_type": "llama3",

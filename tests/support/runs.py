@@ -5,10 +5,10 @@ import random
 
 import torch
 
+from clanker.run_folder.metrics import of_kind, read_metrics
+from clanker.run_folder.run import RunFolder
+from clanker.run_folder.tensors import read_tensors
 from clanker.runs.reader import read_status
-from clanker.storage.metrics import of_kind, read_metrics
-from clanker.storage.run import RunFolder
-from clanker.storage.tensors import read_tensors
 
 _WORDS = [
     ["The cat", "A dog", "My sister", "Our king", "That bird"],

@@ -12,9 +12,9 @@ from clanker.launch.data import new_options
 from clanker.launch.options import LaunchOptions
 from clanker.recipe.options import RecipeOptions
 from clanker.recipe.resolve import new_recipe
+from clanker.run_folder.run import RunFolder
 from clanker.runs.reader import FolderReader
 from clanker.runs.view import RunView
-from clanker.storage.run import RunFolder
 from clanker.sweeps.pilots import SweepOptions, plan_pilots
 from clanker.sweeps.ranking import verdict
 from clanker.sweeps.sweep import Sweep

@@ -8,9 +8,9 @@ import time
 
 import pytest
 
-from clanker.processes import Overrun
-from clanker.storage.metrics import of_kind, read_metrics
-from clanker.storage.run import RunFolder
+from clanker.run_folder.metrics import of_kind, read_metrics
+from clanker.run_folder.run import RunFolder
+from clanker.system.processes import Overrun
 from tests.support.commands import (
     KILL,
     OWN_CLOCK,

@@ -7,10 +7,10 @@ import torch
 from clanker.data.long_documents import LongDocuments
 from clanker.data.shards import TokenStream, write_shard
 from clanker.model import Kernels, Spans, dense_attention, stretch_positions
+from clanker.model_loading.files import open_model
 from clanker.recipe.options import RecipeOptions
 from clanker.recipe.resolve import new_recipe
 from clanker.training.batches import Batches
-from clanker.weights.files import open_model
 from tests.support.commands import clanker
 from tests.support.networks import random_batch, small_network
 from tests.support.runs import tensors

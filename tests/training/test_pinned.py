@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from clanker.model import Network
-from clanker.storage.tensors import read_tensors
+from clanker.run_folder.tensors import read_tensors
 from clanker.training.engines.pytorch import pinned
 from clanker.training.engines.pytorch.pinned import empty_pinned
 from clanker.training.engines.pytorch.state import TrainingState

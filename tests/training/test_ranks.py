@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from clanker.storage.run import RunFolder
+from clanker.run_folder.run import RunFolder
 from tests.support.commands import (
     OWN_CLOCK,
     ROOT,

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from clanker.recipe.files import read_recipe
-from clanker.storage.run import RunFolder
+from clanker.run_folder.run import RunFolder
 from tests.support.commands import (
     KILL,
     OWN_CLOCK,

@@ -15,7 +15,7 @@ from clanker.prep.formats.json_records import read_json
 from clanker.prep.formats.not_text import HEAD_BYTES, refuse_if_not_text
 from clanker.prep.formats.text import read_text
 from clanker.prep.records.conversations import Conversation
-from clanker.text_files import decoded, decompressed, is_seven_bit
+from clanker.serialization.text_files import decoded, decompressed, is_seven_bit
 
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 TEXT = (".txt", ".text", ".md", ".markdown", ".rst")

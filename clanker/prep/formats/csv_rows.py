@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import IO
 
-from clanker.log import counted
+from clanker.console.log import counted
 from clanker.prep.file_scan import MAX_RECORD_CHARS, FileScan, Records
 from clanker.prep.formats.csv_header import (
     HEAD_LINES,

@@ -12,10 +12,10 @@ from typing import Protocol
 import numpy as np
 
 from clanker.model import Batch, Runner
+from clanker.model_loading.files import ModelFiles
 from clanker.recipe.memory import MicroBatching
 from clanker.recipe.schema import StepShape
-from clanker.storage.checkpoint import Checkpoint
-from clanker.weights.files import ModelFiles
+from clanker.run_folder.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)

@@ -15,25 +15,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from clanker.console.log import log
 from clanker.devices import kernel_choice
 from clanker.devices.kernel_choice import tf32_products
 from clanker.errors import ClankerError, summary_of
 from clanker.evaluation.bound import token_losses
-from clanker.log import log
 from clanker.model import Batch, Kernels, Network, Runner, initialize, initialize_adapter
+from clanker.model_loading.files import ModelFiles
+from clanker.model_loading.loading import load_weights, network_config
 from clanker.recipe.memory import Memory, MicroBatching
 from clanker.recipe.schema import Recipe, StepShape
+from clanker.run_folder.checkpoint import Checkpoint
+from clanker.run_folder.tensors import named_weights
 from clanker.runs.opening import OpenRun
 from clanker.runs.options import SessionOptions
-from clanker.storage.checkpoint import Checkpoint
-from clanker.storage.tensors import named_weights
 from clanker.training.engines.base import Outcome
 from clanker.training.engines.pytorch.kernel_check import KernelCheck
 from clanker.training.engines.pytorch.optimizer import Optimizer
 from clanker.training.engines.pytorch.state import TrainingState
 from clanker.training.ranks import Ranks
-from clanker.weights.files import ModelFiles
-from clanker.weights.loading import load_weights, network_config
 
 _CPU_TOKENS = 4096  # more only falls out of the caches
 _FIRST_LOSS_SCALE = 2.0**16

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from clanker.console.log import log
 from clanker.devices.fallbacks import warn_of_fallback
 from clanker.devices.kernel_choice import tf32_products
 from clanker.devices.toolchain import missing_build_tools
 from clanker.errors import ClankerError, summary_of
-from clanker.log import log
 from clanker.model import (
     Batch,
     Kernels,

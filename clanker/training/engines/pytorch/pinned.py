@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from clanker.console.log import log
 from clanker.errors import summary_of
-from clanker.log import log
 
 # Torch rounds each pinned allocation up to a power of two, so tensors share slabs of such a size.
 _SLAB_BYTES = 1 << 30

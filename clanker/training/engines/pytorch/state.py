@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from clanker.storage.checkpoint import OPTIMIZER_PREFIX, WEIGHTS_PREFIX, Checkpoint
-from clanker.storage.tensors import (
+from clanker.run_folder.checkpoint import OPTIMIZER_PREFIX, WEIGHTS_PREFIX, Checkpoint
+from clanker.run_folder.tensors import (
     Tensors,
     load_into,
     read_tensors,

@@ -1,0 +1,1 @@
+"""What the user reads while a command runs: the log, progress bars and suggested commands."""

@@ -1,0 +1,292 @@
+"""What MODEL names: a run, a checkpoint, an export, a pretrained model, or a Hub id of those."""
+
+import json
+import re
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from clanker.console.log import log
+from clanker.data.chat_format import CHAT_SOURCE_FILES
+from clanker.data.folder import TOKENIZER_FILE
+from clanker.errors import DamagedError, UsageError
+from clanker.hub_client.downloads import download_model
+from clanker.model_loading.hf_config import CONFIG_FILE, Provenance, read_config
+from clanker.recipe.files import read_recipe
+from clanker.recipe.schema import Recipe, Shape, Stage
+from clanker.run_folder.checkpoint import MANIFEST_FILE, RECIPE_FILE, WEIGHTS_PREFIX, Checkpoint
+from clanker.run_folder.metrics import of_kind, read_metrics
+from clanker.run_folder.places import find_path, is_hub_id, similar_runs
+from clanker.run_folder.reach import read_reach
+from clanker.run_folder.records import Parent
+from clanker.run_folder.run import METRICS_FILE, RunFolder
+from clanker.serialization.hashes import sha256_of_file, sha256_of_table
+
+if TYPE_CHECKING:
+    from clanker.data.tokenizer import Tokenizer
+
+INDEX_FILE = "model.safetensors.index.json"
+ADAPTER_FILES = "adapter-*.safetensors"
+CARD_FILE = "README.md"
+_HUB_FILES = [
+    *(CONFIG_FILE, CARD_FILE, TOKENIZER_FILE, *CHAT_SOURCE_FILES),
+    *(INDEX_FILE, "model.safetensors", "model-*.safetensors", ADAPTER_FILES),
+]
+_MOST_ADDED = 2  # end-of-text and the mask
+_LICENSE = re.compile(r"\A---\s*\n(?:(?!---).*\n)*?license: *['\"]?([\w.-]+)")
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    name: str
+    folder: Path
+    weight_files: tuple[Path, ...]  # none, for an adapter that is stored without its parent
+    shape: Shape
+    stage: Stage  # the last that it was trained in
+    context: int  # the longest distance that it saw in training
+    provenance: Provenance | None = None  # None for a model from elsewhere
+    data_dir: Path | None = None
+    adapter_files: tuple[Path, ...] = ()
+    revision: str | None = None  # of a model from the Hub
+
+    @property
+    def tokenizer_file(self) -> Path:
+        return self.folder / TOKENIZER_FILE
+
+    @property
+    def recipe(self) -> Recipe | None:
+        return self.provenance.recipe if self.provenance else None
+
+    @property
+    def planned_context(self) -> int:
+        """The context that its stages were meant for, whatever its documents' lengths."""
+        made = self.provenance
+        return made.recipe.trained_context(made.progress) if made else self.context
+
+    @property
+    def window(self) -> int:
+        """The most tokens that it is shown at once. Cutting a prompt would do more harm."""
+        return max(self.context, self.planned_context)
+
+    @property
+    def is_interim(self) -> bool:
+        """Whether its run is still to move on to the objective that it is meant for."""
+        return self.recipe is not None and self.recipe.is_interim(self.stage.objective)
+
+    def base(self) -> "ModelFiles":
+        """The model that has all the weights but the adapter's."""
+        if self.weight_files:
+            return self
+        assert self.provenance and self.provenance.init_from and self.provenance.parent
+        return open_parent(self.provenance.init_from, self.provenance.parent)
+
+    def as_parent(self) -> Parent:
+        digests = [sha256_of_file(path) for path in self.base().weight_files]
+        license = (
+            self.provenance.parent.license if self.provenance and self.provenance.parent else None
+        )
+        if (card := self.folder / CARD_FILE).is_file():
+            found = _LICENSE.match(card.read_text("utf-8", "replace"))
+            license = found[1] if found else license
+        return Parent(self.context, sha256_of_table({"files": digests}), self.revision, license)
+
+    def load_tokenizer(self) -> "Tokenizer":
+        """Refuses a tokenizer that is not the one that the weights were trained with."""
+        from clanker.prep.vocabulary import adopt_tokenizer
+
+        tokenizer = adopt_tokenizer(str(self.tokenizer_file))
+        digest = self.provenance and self.provenance.vocabulary_sha256
+        if digest:
+            is_own = digest == vocabulary_sha256(tokenizer)
+        elif self.provenance and self.weight_files:
+            is_own = self.vocabulary_rows() == tokenizer.vocab_size
+        else:  # a parent's table may be padded, and lacks the tokens that we add
+            is_own = (
+                not self.weight_files
+                or self.vocabulary_rows() >= tokenizer.vocab_size - _MOST_ADDED
+            )
+        if not is_own:
+            raise DamagedError(
+                f"{self.tokenizer_file} is not the tokenizer that {self.name} was trained with. "
+                "Put the model's own back."
+            )
+        return tokenizer
+
+    def vocabulary_rows(self) -> int:
+        for path in self.weight_files:
+            if shape := tensor_shapes(path).get("model.embed_tokens.weight"):
+                return shape[0]
+        raise DamagedError(f"{self.name} lacks model.embed_tokens.weight.")
+
+    def shares_tokenizer(self, path: Path, *, plus_chat_markers: bool = False) -> bool:
+        """Whether the tokenizer at `path` is its own, or its own with the markers of chat added."""
+        from clanker.prep.vocabulary import adopt_tokenizer, with_chat_markers
+
+        ours, theirs = (adopt_tokenizer(str(file)) for file in (self.tokenizer_file, path))
+        ours = with_chat_markers(ours) if plus_chat_markers else ours
+        same_file = ours.definition == theirs.definition
+        return same_file or vocabulary_sha256(ours) == vocabulary_sha256(theirs)
+
+    def warn_if_interim(self) -> None:
+        if self.is_interim:
+            log.warning(
+                "%s is not a diffusion model yet: its run is in the %s stage.",
+                *(self.name, self.stage.objective),
+            )
+
+
+def vocabulary_sha256(tokenizer: "Tokenizer") -> str:
+    """Of what decides the ids, however the file is laid out."""
+    table = json.loads(tokenizer.definition)
+    merges = table["model"].get("merges") or []
+    return sha256_of_table(
+        {
+            "vocab": table["model"]["vocab"],
+            "merges": [pair if isinstance(pair, str) else " ".join(pair) for pair in merges],
+            "added": {token["content"]: token["id"] for token in table["added_tokens"]},
+        }
+    )
+
+
+def tensor_shapes(path: Path) -> dict[str, list[int]]:
+    """From a safetensors file's header, with no library: a laptop may have only Modal."""
+    try:
+        with path.open("rb") as file:
+            size_bytes = min(int.from_bytes(file.read(8), "little"), path.stat().st_size)
+            header = json.loads(file.read(size_bytes))
+    except ValueError:
+        raise DamagedError(f"{path} is damaged: it is not a safetensors file.") from None
+    return {name: entry["shape"] for name, entry in header.items() if name != "__metadata__"}
+
+
+def pin_model_name(name: str) -> str:
+    """The same model, from whichever folder it is asked for."""
+    return name if is_hub_id(name) else str(find_path(name).absolute())
+
+
+def open_parent(name: str, parent: Parent) -> ModelFiles:
+    """The very weights that a run started from."""
+    advice = "Put that model back there, or resume the run once with --init-from NEW_PLACE."
+    try:
+        model = _open_revision_or_newest(name, parent.revision)
+    except UsageError as error:
+        raise UsageError(f"The parent of this model cannot be opened. {error} {advice}") from None
+    if model.as_parent().sha256 != parent.sha256:
+        raise UsageError(f"{name} no longer has the weights that this model began from. {advice}")
+    return model
+
+
+def _open_revision_or_newest(name: str, revision: str | None) -> ModelFiles:
+    """A squash of a repo's history takes the revision away, and leaves the newest files."""
+    if revision is not None:
+        with suppress(UsageError):
+            return open_model(name, revision)
+    return open_model(name)
+
+
+def open_model(name: str, revision: str | None = None) -> ModelFiles:
+    path = find_path(name)
+    if is_hub_id(name):
+        folder = Path(download_model(name, _HUB_FILES, revision))
+        if not (folder / CONFIG_FILE).exists():
+            raise UsageError(
+                f"{name} has no published weights. If it is a mirror, `clanker pull {name}` gets "
+                "its checkpoint."
+            )
+        return replace(_from_export(folder, name), revision=folder.name)
+    if not path.is_dir():
+        raise UsageError(
+            f"There is no model folder {name}. Give a run, a checkpoint or an export."
+            f"{similar_runs(name)}"
+        )
+    if (path / MANIFEST_FILE).exists():
+        checkpoint = Checkpoint.open(path)
+        checkpoint.verify(weights_only=True)
+        return from_checkpoint(checkpoint)
+    if (path / CONFIG_FILE).exists():
+        return _from_export(path, name)
+    run = RunFolder(path)
+    if (newest := run.newest_good(weights_only=True)) is None:
+        cause = "no checkpoint that is whole" if run.record() else "no run, checkpoint or export"
+        raise UsageError(" ".join([f"{name} holds {cause}.", *run.damaged_manifests()]))
+    return from_checkpoint(newest)
+
+
+def open_without_weights(name: str) -> ModelFiles:
+    """For its shape and its tokenizer. From the Hub, only those two small files are downloaded."""
+    if not is_hub_id(name):
+        return open_model(name)
+    folder = Path(download_model(name, [CONFIG_FILE, TOKENIZER_FILE]))
+    for path in (folder / CONFIG_FILE, folder / TOKENIZER_FILE):
+        if not path.exists():
+            raise UsageError(f"{name} has no {path.name}.")
+    return ModelFiles(name, folder, (), *read_config(folder / CONFIG_FILE, name))
+
+
+def from_checkpoint(checkpoint: Checkpoint) -> ModelFiles:
+    record, recipe = checkpoint.record, read_recipe(checkpoint.path / RECIPE_FILE)
+    run = RunFolder(checkpoint.path.parent)
+    try:
+        current = run.record()
+    except UsageError:
+        current = None
+    if current is None or current.id != record.run.id:
+        current, scores = record.run, {}
+    else:
+        validations = of_kind(read_metrics(run.path / METRICS_FILE), "validation")
+        scores = next((event for event in validations if event["step"] == checkpoint.step), {})
+    provenance = Provenance(
+        name=record.run.name,
+        recipe=recipe,
+        step=checkpoint.step,
+        tokens=record.counters.tokens,
+        progress=record.progress,
+        weights_sha256=record.weights_sha256,
+        init_from=current.init_from,
+        parent=current.parent,
+        val_nelbo=scores.get("val_nelbo"),
+        val_bits_per_byte=scores.get("val_bits_per_byte"),
+        reach=read_reach(run.path, record.weights_sha256),
+    )
+    stage = recipe.stage_before(record.progress)
+    if stage.objective != record.objective:  # one step crossed the whole of a short stage
+        stage = next(each for each in recipe.stages if each.objective == record.objective)
+    longest = record.run.data.summary["document_tokens"]["longest"]
+    context = recipe.context_seen(record.progress, longest)
+    if current.parent and stage.kind.has_causal_mode:  # it still reads as far as its parent did
+        inherited = current.parent.context
+        context = inherited if recipe.trains_noisy_only else max(context, inherited)
+    saved = tuple(checkpoint.tensor_files(WEIGHTS_PREFIX))
+    return ModelFiles(
+        name=str(checkpoint.path),
+        folder=checkpoint.path,
+        weight_files=() if recipe.stores_parent_elsewhere else saved,
+        shape=recipe.model,
+        stage=stage,
+        context=context,
+        provenance=provenance,
+        data_dir=Path(current.data_dir),
+        adapter_files=saved if recipe.stores_parent_elsewhere else (),
+    )
+
+
+def _from_export(folder: Path, name: str) -> ModelFiles:
+    shape, stage, context, provenance = read_config(folder / CONFIG_FILE, name)
+    weights = sorted(folder.glob("model*.safetensors"))
+    if (folder / INDEX_FILE).exists():
+        try:
+            listed = json.loads((folder / INDEX_FILE).read_bytes())["weight_map"].values()
+        except (ValueError, KeyError):
+            raise DamagedError(f"{folder / INDEX_FILE} is damaged.") from None
+        weights = sorted({folder / Path(file).name for file in listed})
+    adapter = sorted(folder.glob(ADAPTER_FILES))
+    needed = weights or [folder / "model.safetensors"]
+    if provenance is not None and provenance.recipe.adapter_rank:
+        needed = [*weights, *(adapter or [folder / ADAPTER_FILES])]
+    for path in [*needed, folder / TOKENIZER_FILE]:
+        if not path.exists():
+            raise DamagedError(f"{name} has no {path.name}.")
+    return ModelFiles(
+        name, folder, tuple(weights), shape, stage, context, provenance, None, tuple(adapter)
+    )

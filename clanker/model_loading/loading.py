@@ -1,0 +1,51 @@
+"""From a model's files to a network with its weights."""
+
+from collections.abc import Iterator
+from dataclasses import fields
+
+import torch
+from torch import Tensor
+
+from clanker.model import Network, NetworkConfig, is_adapter_weight
+from clanker.model_loading.files import ModelFiles
+from clanker.recipe.schema import Recipe, Shape
+from clanker.run_folder.tensors import load_into, named_weights, read_tensors
+
+_BY_TOKEN = ("model.embed_tokens.weight", "lm_head.weight")
+
+
+def network_config(
+    shape: Shape, vocab_size: int, mask_id: int, recipe: Recipe | None = None
+) -> NetworkConfig:
+    names = (field.name for field in fields(NetworkConfig) if hasattr(shape, field.name))
+    values = {name: getattr(shape, name) for name in names}
+    if recipe is not None:
+        values |= {"adapter_rank": recipe.adapter_rank or 0, "frozen": recipe.freezes_parent}
+    return NetworkConfig(vocab_size, mask_id, **values)
+
+
+def load_weights(network: Network, model: ModelFiles) -> None:
+    """All but an adapter's."""
+    targets = {n: w for n, w in named_weights(network).items() if not is_adapter_weight(n)}
+    load_into(targets, base_tensors(model, network.config.vocab_size), model.name)
+
+
+def base_tensors(model: ModelFiles, vocab_size: int) -> Iterator[tuple[str, Tensor]]:
+    """As the network has them: tables fit the vocabulary, and a tied head comes once."""
+    for name, tensor in read_tensors(model.base().weight_files):
+        is_tied_head = name == "lm_head.weight" and model.shape.tie_embeddings
+        if not is_tied_head and not name.endswith("inv_freq"):
+            yield name, _resized(tensor, vocab_size) if name in _BY_TOKEN else tensor
+
+
+def load_adapter(network: Network, model: ModelFiles) -> None:
+    targets = {n: w for n, w in named_weights(network).items() if is_adapter_weight(n)}
+    load_into(targets, read_tensors(model.adapter_files), model.name)
+
+
+def _resized(table: Tensor, vocab_size: int) -> Tensor:
+    """A pretrained table may be padded, or lack the mask token, which starts as the mean."""
+    if len(table) >= vocab_size:
+        return table[:vocab_size]
+    mean = table.float().mean(dim=0)
+    return torch.cat([table.float(), mean.expand(vocab_size - len(table), -1)])

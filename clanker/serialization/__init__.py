@@ -1,0 +1,1 @@
+"""Values to and from bytes: text files, tables, manifests and hashes."""

@@ -1,0 +1,1 @@
+"""The operating system: free disk space, and child processes."""
