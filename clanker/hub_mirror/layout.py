@@ -1,6 +1,6 @@
 """What a mirror holds, and reading it.
 
-clanker/hub_mirror.json     where the state is, and which files at the root are ours
+clanker/mirror.json     where the state is, and which files at the root are ours
 clanker/state/ID/       a checkpoint, with the metrics up to it      }
 clanker/kept/KIND-ID/   the best weights, and finished ones          } in the repo, or the bucket
 clanker/data/           the tokens, if they travel                   }
