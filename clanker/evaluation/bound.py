@@ -7,6 +7,7 @@ objective too. So any two models of one kind and one tokenizer meet the very sam
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -14,8 +15,10 @@ from torch import Tensor
 
 from clanker.data.rows import Rows
 from clanker.errors import UsageError
-from clanker.inference.loaded_model import LoadedModel
 from clanker.model import Batch, Kernels, Network, Objective, Scoring, cut_spans
+
+if TYPE_CHECKING:  # the engine imports this module, and the GPU benchmarks have no tokenizers
+    from clanker.inference.loaded_model import LoadedModel
 
 _MASK_SEED = 0
 _CURVE_TERMS = 4
@@ -162,7 +165,7 @@ def unigram_loss(train_tokens: np.ndarray, text: np.ndarray, vocab_size: int) ->
 
 
 def eval_set_for(
-    model: LoadedModel, documents: Rows, seq_len: int | None, max_tokens: int
+    model: "LoadedModel", documents: Rows, seq_len: int | None, max_tokens: int
 ) -> EvalSet:
     """By default the context is the one that the model was trained at."""
     recipe = model.files.recipe
