@@ -17,12 +17,12 @@ from clanker.devices.probe import Gpus
 from clanker.prep.prepare import PrepJob, prepare
 from clanker.recipe.budget import Counters
 from clanker.recipe.options import RecipeOptions
+from clanker.run_control.given_data import GivenData
+from clanker.run_control.opening import OpenRun, open_run
+from clanker.run_control.options import SessionOptions, TrainOptions
+from clanker.run_control.request import SessionRequest
 from clanker.run_folder.records import CheckpointRecord
 from clanker.run_folder.run import RunFolder
-from clanker.runs.given_data import GivenData
-from clanker.runs.opening import OpenRun, open_run
-from clanker.runs.options import SessionOptions, TrainOptions
-from clanker.runs.request import SessionRequest
 from clanker.sizes import SIZES
 from clanker.training.engines.pytorch.engine import build_engine
 from clanker.training.ranks import Ranks

@@ -23,10 +23,10 @@ from benchmarks.gpu_decoding import decoding, stock_decoding
 from benchmarks.reporting import machine, parser
 from benchmarks.workload import NAMES, Workload
 from clanker.devices import kernel_choice
-from clanker.devices.cards import card_named
+from clanker.devices.gpu_specs import card_named
 from clanker.devices.probe import probe
 from clanker.model import Batch, random_network
-from clanker.recipe.costs import batch_flops
+from clanker.recipe.flops import batch_flops
 from clanker.recipe.memory import Memory
 from clanker.recipe.schema import Stage
 from clanker.sizes import SIZES

@@ -20,7 +20,7 @@ from typing import Any
 
 from benchmarks.reporting import parser, show
 from clanker.cloud.ledger import Ledger
-from clanker.devices.cards import DEFAULT_GPU
+from clanker.devices.gpu_specs import DEFAULT_GPU
 from clanker.planning.modal_hardware import PREP_HARDWARE, Hardware
 from tests.support.commands import clanker, twin_flags
 from tests.support.hub import Hub

@@ -25,11 +25,11 @@ from clanker.data.row_order import read_row
 from clanker.evaluation.bound import EvalSet
 from clanker.model import Network
 from clanker.model_loading.loading import network_config
+from clanker.monitoring.charts import Line, line_chart
 from clanker.recipe.options import RecipeOptions
 from clanker.recipe.resolve import new_recipe
 from clanker.recipe.schema import Recipe
 from clanker.run_folder.tensors import load_into, named_weights
-from clanker.watching.charts import Line, line_chart
 
 _RECIPE = new_recipe(RecipeOptions("tiny"))
 _RATES = (1e-3, 3e-3, 1e-2)

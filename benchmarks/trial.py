@@ -16,8 +16,8 @@ from clanker.evaluation.bound import EvalSet
 from clanker.model import Kernels, Network, initialize
 from clanker.model_loading.loading import network_config
 from clanker.prep.prepare import PrepJob, prepare
-from clanker.recipe.costs import batch_flops
-from clanker.recipe.kinds import objective_of
+from clanker.recipe.flops import batch_flops
+from clanker.recipe.objectives import objective_of
 from clanker.recipe.schema import Recipe
 from clanker.training.batches import Batches
 from clanker.training.engines.pytorch.engine import TorchEngine

@@ -16,14 +16,14 @@ from clanker.inference.generation import Generation, Request
 from clanker.inference.loaded_model import LoadedModel
 from clanker.inference.options import DEFAULT_ANSWER_TOKENS, DEFAULT_NEW_TOKENS, SamplingOptions
 from clanker.model_loading.files import open_model
+from clanker.monitoring.step_report import StepReport
 from clanker.options import checked
-from clanker.runs.given_data import request_for
-from clanker.runs.options import TrainOptions
-from clanker.runs.reader import read_status
-from clanker.runs.status import Status
+from clanker.run_control.given_data import request_for
+from clanker.run_control.options import TrainOptions
+from clanker.run_control.reader import read_status
+from clanker.run_control.status import Status
 from clanker.training import command
 from clanker.training.ranks import Ranks
-from clanker.watching.step_report import StepReport
 
 __all__ = ["Bound", "LanguageModel", "Status", "StepReport", "load", "prepare", "train"]
 

@@ -15,11 +15,11 @@ from torch.utils.checkpoint import checkpoint
 
 from .attention import Attend, Spans
 from .batch import Batch, NoisyStream
-from .block import Block
 from .block_attention import block_attention
 from .config import NetworkConfig
 from .head import Teacher, chunk_rows, weighted_loss
 from .kernels import Kernels
+from .layer import Block
 from .projection import Projection
 from .rope import frequencies, rotations
 

@@ -21,7 +21,7 @@ from clanker.data.folder import DataFolder
 from clanker.devices.kernel_choice import fastest_kernels
 from clanker.model import Kernels, Network, Objective, Runner, Sampling, initialize
 from clanker.model_loading.loading import network_config
-from clanker.recipe.kinds import objective_of
+from clanker.recipe.objectives import objective_of
 from clanker.recipe.options import RecipeOptions
 from clanker.recipe.resolve import new_recipe
 from clanker.recipe.schema import Recipe

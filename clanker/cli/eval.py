@@ -22,7 +22,7 @@ def command(name: str, options: EvalOptions, device: DeviceOptions, output: Outp
     files.warn_if_interim()
     from clanker.evaluation.command import evaluate
     from clanker.inference.loaded_model import LoadedModel
-    from clanker.watching.lengths_page import render_lengths
+    from clanker.monitoring.lengths_page import render_lengths
 
     table, words = evaluate(LoadedModel(files, device.device, device.compiled), options)
     if options.plot:

@@ -8,7 +8,7 @@ from clanker.console.log import printable
 from clanker.data.folder import DataFolder, DataMeta
 from clanker.data.options import BUILTIN_SOURCE, PrepOptions
 from clanker.data.stored_options import DEFAULT_SCALE, StoredOptions
-from clanker.devices.cards import DEFAULT_GPU, name_on_modal, parse_gpu
+from clanker.devices.gpu_specs import DEFAULT_GPU, name_on_modal, parse_gpu
 from clanker.errors import UsageError
 from clanker.options import PATH, POSITIVE, Lines, flag_name, given, option
 from clanker.planning import render
@@ -26,7 +26,7 @@ from clanker.recipe.builtin import NAMES
 from clanker.recipe.options import DEFAULT_HOURS, BudgetOptions, RecipeOptions
 from clanker.recipe.overrides import parse_overrides
 from clanker.recipe.resolve import chosen_size, file_data, find_size, new_recipe
-from clanker.run_folder.places import RUNS_ROOT
+from clanker.run_folder.lookup import RUNS_ROOT
 from clanker.serialization.tables import Table
 from clanker.sizes import SIZES
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from clanker.cli.subcommand import command_of
 from clanker.errors import ClankerError, UsageError
 from clanker.hub_mirror.options import MirrorOptions
-from clanker.run_folder.places import find_path
+from clanker.run_folder.lookup import find_path
 from clanker.run_folder.run import RunFolder
 
 
@@ -23,7 +23,9 @@ def command(run: str, options: MirrorOptions) -> None:
     if not folder.checkpoints():
         raise UsageError(f"{run} is not a run with a checkpoint.")
     if options.prefer == "mirror":
-        raise UsageError("push uploads the local copy. To keep the mirror's, train with that flag.")
+        raise UsageError(
+            "push uploads the local copy. To keep the mirror's, train with --prefer mirror."
+        )
     with folder.lock():
         with open_history(folder, options) as history:
             record, checkpoint = history.record, folder.newest_good()

@@ -6,8 +6,8 @@ from pathlib import Path
 from clanker.cli.subcommand import command_of
 from clanker.console.log import printable
 from clanker.options import PATH, option
-from clanker.run_folder.places import find_path, is_hub_id
-from clanker.runs.reader import find_run
+from clanker.run_control.reader import find_run
+from clanker.run_folder.lookup import find_path, is_hub_id
 from clanker.sweeps.ranking import verdict
 
 
@@ -21,7 +21,7 @@ class ReportOptions:
 )
 def command(names: tuple[str, ...], options: ReportOptions) -> None:
     """Write one HTML page with the curves, speed, cost and samples of one or more runs."""
-    from clanker.watching.report import write_report
+    from clanker.monitoring.report import write_report
 
     views = [find_run(name).view() for name in names]
     folder = Path() if is_hub_id(names[0]) else find_path(names[0])

@@ -7,10 +7,10 @@ from clanker.cli.subcommand import OutputOptions, command_of, print_json
 from clanker.console.log import log, printable
 from clanker.errors import ClankerError
 from clanker.options import PATH, option
-from clanker.run_folder.places import RUNS_ROOT, runs_in
+from clanker.run_control.listing import describe_runs
+from clanker.run_control.reader import FolderReader
+from clanker.run_folder.lookup import RUNS_ROOT, runs_in
 from clanker.run_folder.run import RunFolder
-from clanker.runs.listing import describe_runs
-from clanker.runs.reader import FolderReader
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ import click
 from clanker.cli.subcommand import OutputOptions, command_of, print_json
 from clanker.console.log import printable
 from clanker.options import flag
-from clanker.runs.reader import MirrorReader, find_run
-from clanker.runs.status import describe
+from clanker.run_control.reader import MirrorReader, find_run
+from clanker.run_control.status import describe
 
 _FOLDER_SECONDS = 2.0
 _MIRROR_SECONDS = 60.0

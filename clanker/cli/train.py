@@ -7,7 +7,7 @@ from clanker import _STARTED
 from clanker.cli.subcommand import command_of
 from clanker.console.streams import protect_output
 from clanker.options import PATH, option, to_arguments
-from clanker.runs.options import TrainOptions
+from clanker.run_control.options import TrainOptions
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Folders:
 )
 def command(folders: Folders, options: TrainOptions) -> int:
     """Train for one session on prepared data. The same command starts a run and continues it."""
-    from clanker.runs.given_data import request_for
+    from clanker.run_control.given_data import request_for
     from clanker.training.command import detach_from_torchrun, train
 
     protect_output()

@@ -14,13 +14,13 @@ from clanker.cloud.request import ModalRequest, new_id
 from clanker.cloud.services import CloudServices
 from clanker.console.log import log
 from clanker.errors import UsageError
+from clanker.run_control.stop_rules import Streak, count_saves, reason_to_stop
 from clanker.run_folder.run import RunFolder
-from clanker.runs.stop_rules import Streak, count_saves, reason_to_stop
 from clanker.serialization.tables import from_table, to_table
 
 TICK_MINUTES = 5
 UTC = timezone.utc  # noqa: UP017, since the laptop may have Python 3.10
-_TRAINING_SHARE = 0.8  # of a session's box, at the least, that counts towards --budget-hours
+_TRAINING_SHARE = 0.8  # of a session's time box, at the least, that counts towards --budget-hours
 _BETWEEN_SESSIONS = timedelta(minutes=30)
 _SLACK = timedelta(days=1)  # for prep, queues and failed sessions
 

@@ -1,4 +1,7 @@
-"""A `clanker` command as a container's child. The platform signals only us, and by raising."""
+"""A `clanker` command as a container's child process.
+
+Modal interrupts only the parent process, and does so by raising an exception in it.
+"""
 
 import os
 import signal

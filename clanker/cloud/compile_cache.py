@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from clanker.console.log import log
-from clanker.devices.cards import parse_gpu
+from clanker.devices.gpu_specs import parse_gpu
 
 CACHE = ".cache"
 _USED_FILE = ".used"

@@ -18,11 +18,11 @@ from clanker.cloud.services import CloudServices, Volume, stop_key
 from clanker.cloud.store import Lease
 from clanker.console.log import log
 from clanker.console.suggestions import modal_command
-from clanker.devices.cards import parse_gpu
+from clanker.devices.gpu_specs import parse_gpu
 from clanker.errors import UsageError
 from clanker.planning.modal_hardware import PREP_HARDWARE, Hardware
-from clanker.runs.request import PREP_PRICE_VARIABLE
-from clanker.runs.stop_rules import count_saves
+from clanker.run_control.request import PREP_PRICE_VARIABLE
+from clanker.run_control.stop_rules import count_saves
 from clanker.serialization.tables import Table
 
 KILLED = 128 + 9
@@ -211,7 +211,7 @@ def _watch(child: Child, leases: list[Lease]) -> bool:
             child.kill()
             return True
         if lapsed > _STOP_AT_SHARE and not warned:
-            log.warning("The lease cannot be renewed. Saving and stopping, before it lapses.")
+            log.warning("This container's lease on the run cannot be renewed. Saving and stopping.")
             child.ask_to_stop()
             warned = True
         time.sleep(0.05)

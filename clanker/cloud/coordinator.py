@@ -23,13 +23,13 @@ from clanker.console.log import log
 from clanker.console.suggestions import modal_command
 from clanker.errors import ClankerError, UsageError
 from clanker.planning.modal_hardware import PREP_HARDWARE
-from clanker.runs.stop_rules import Streak, count_saves
+from clanker.run_control.stop_rules import Streak, count_saves
 from clanker.serialization.tables import Table, from_table, to_table
 
 _MOST_FAILURES = 4  # in a row, with nothing saved between them
 _MOST_ATTEMPTS = 16
 _FIRST_PAUSE_LEASES = 0.25
-_SHORTEST_RETRY_SECONDS = 300.0  # of the box. Less would only pay for starting up
+_SHORTEST_RETRY_SECONDS = 300.0  # of the time box. Less would only pay for starting up
 _OUTAGE_LEASES = 60.0  # this container costs next to nothing
 _DONE: Table = {"code": 0}
 
@@ -127,7 +127,7 @@ class Coordinator:
         return min(account.seconds_left(rate), request.hours * 3600)
 
     def _call_with_retries(self, function: str) -> Table:
-        """A call that crashes or is lost is retried after a pause, within the session's box."""
+        """A call that crashes or is lost is retried after a pause, within the time box."""
         services, key = self._services, f"attempt/{self._request.id}/{function}"
         first = to_table(Attempt(Streak(count_saves(self._folder))))
         attempt = from_table(Attempt, services.write_once(key, first), key)
@@ -232,7 +232,7 @@ class Coordinator:
         return error
 
     def _stop_after_cancellation(self) -> None:
-        log.warning("A call of this session was cancelled. Nothing is started in its place.")
+        log.warning("A Modal call of this session was cancelled, and is not retried.")
         self._services.ask_to_stop(self._run)
         if self._request.scheduled:
             chains.pause(self._services, self._run)

@@ -22,7 +22,7 @@ from clanker.cloud.uploads import Uploads
 from clanker.cloud.volume_run import VolumeRun
 from clanker.console.log import counted, format_bytes, log, printable
 from clanker.console.suggestions import MODAL_RUN, modal_command
-from clanker.devices.cards import name_on_modal, parse_gpu
+from clanker.devices.gpu_specs import name_on_modal, parse_gpu
 from clanker.errors import ClankerError, UsageError
 from clanker.launch.checks import check_recipe, check_values
 from clanker.launch.options import LaunchOptions

@@ -12,8 +12,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from clanker.cloud.request import new_id
-from clanker.devices.cards import EGRESS_DOLLARS_PER_GIB, FREE_EGRESS_GIB
-from clanker.runs.spending import Balance
+from clanker.devices.gpu_specs import EGRESS_DOLLARS_PER_GIB, FREE_EGRESS_GIB
+from clanker.run_control.spending import Balance
 from clanker.serialization.manifest import write_file
 
 BILLS = ".bills"
@@ -96,7 +96,7 @@ class Bill:
             self._ledger.write(self._name, {**table, "egress_bytes": self._egress_bytes})
 
     def egress_uses_up_limit(self, ending_seconds: float, ending_bytes: int) -> bool:
-        """Whether only the session's ending is still paid for. Its box allowed for no egress."""
+        """Whether egress, which the time box did not allow for, leaves money only to end."""
         dollars = self._dollars + ending_seconds / 3600 * self._rate
         ended = self.earlier.plus(dollars, self._egress_bytes + ending_bytes)
         pays_egress = ended.egress_dollars > self.earlier.egress_dollars

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from clanker.devices.cards import DEFAULT_GPU
+from clanker.devices.gpu_specs import DEFAULT_GPU
 from clanker.options import COUNT, PATH, POSITIVE, WholeNumber, flag, option
 from clanker.sizes import DEFAULT_SIZE
 

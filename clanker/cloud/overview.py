@@ -8,7 +8,7 @@ from clanker.cloud.laptop import Laptop
 from clanker.cloud.ledger import BILLS
 from clanker.console.log import printable
 from clanker.errors import UsageError
-from clanker.runs.listing import Row, format_rows, status_row
+from clanker.run_control.listing import Row, format_rows, status_row
 from clanker.serialization.tables import Table
 
 _READERS = 4

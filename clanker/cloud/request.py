@@ -3,7 +3,7 @@
 import uuid
 from dataclasses import dataclass, field, replace
 
-from clanker.devices.cards import DEFAULT_GPU
+from clanker.devices.gpu_specs import DEFAULT_GPU
 from clanker.launch.checks import run_name
 from clanker.launch.options import LaunchOptions
 from clanker.options import parse_arguments

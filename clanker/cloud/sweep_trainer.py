@@ -6,8 +6,8 @@ from clanker.cloud.laptop import Laptop
 from clanker.cloud.options import CloudOptions
 from clanker.launch.options import LaunchOptions
 from clanker.planning.modal_hardware import Hardware
-from clanker.runs.spending import Balance
-from clanker.runs.view import RunView
+from clanker.run_control.spending import Balance
+from clanker.run_control.view import RunView
 
 
 @dataclass(frozen=True)

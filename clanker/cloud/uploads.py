@@ -13,7 +13,7 @@ from clanker.launch.options import LaunchOptions
 from clanker.model_loading.files import open_model
 from clanker.prep import specs
 from clanker.recipe.builtin import NAMES
-from clanker.run_folder.places import find_path, is_hub_id
+from clanker.run_folder.lookup import find_path, is_hub_id
 from clanker.run_folder.run import check_run_name
 
 

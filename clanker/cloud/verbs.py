@@ -35,7 +35,7 @@ from clanker.cloud.sweep_trainer import ModalTrainer
 from clanker.cloud.uploads import Uploads
 from clanker.console.log import printable
 from clanker.console.suggestions import MODAL_RUN, modal_command
-from clanker.devices.cards import parse_gpu
+from clanker.devices.gpu_specs import parse_gpu
 from clanker.errors import UsageError
 from clanker.evaluation.options import EvalOptions
 from clanker.hub_mirror.options import MirrorOptions
@@ -43,9 +43,9 @@ from clanker.inference.options import SamplingOptions
 from clanker.launch.options import MAIN_OPTIONS, LaunchOptions
 from clanker.options import to_arguments
 from clanker.planning.modal_hardware import Hardware
-from clanker.run_folder.places import RUNS_ROOT
+from clanker.run_control.status import describe
+from clanker.run_folder.lookup import RUNS_ROOT
 from clanker.run_folder.run import check_run_name
-from clanker.runs.status import describe
 from clanker.sweeps.pilots import SWEEP_HELP, SweepOptions, plan_pilots, sweep_name
 from clanker.sweeps.sweep import Sweep
 

@@ -11,12 +11,12 @@ from clanker.cloud.ledger import BILLS, Account
 from clanker.cloud.services import CloudServices
 from clanker.console.suggestions import MODAL_RUN
 from clanker.errors import DamagedError, UsageError
+from clanker.run_control.reader import Newest, RunReader
 from clanker.run_folder.checkpoint import MANIFEST_FILE, Checkpoint
 from clanker.run_folder.metrics import Event
 from clanker.run_folder.receiving import choose_step, receive_run, receive_weights
 from clanker.run_folder.records import RUN_FORMAT, CheckpointRecord, RunRecord, newest_first
 from clanker.run_folder.run import LOCK_FILE, LOG_FILE, METRICS_FILE, RUN_FILE, RunFolder
-from clanker.runs.reader import Newest, RunReader
 from clanker.serialization.manifest import decode_manifest
 
 _READERS = 16

@@ -1,4 +1,4 @@
-"""A finished data folder: tokenizer.json, shards, and the meta.json that makes them exist."""
+"""A finished data folder: tokenizer.json, shards, and meta.json, which marks it complete."""
 
 from dataclasses import dataclass, field
 from pathlib import Path

@@ -18,7 +18,7 @@ from clanker.evaluation.text import chosen_text
 from clanker.inference.loaded_model import LoadedModel
 from clanker.inference.options import DEFAULT_NEW_TOKENS, SamplingOptions
 from clanker.model_loading.files import open_model
-from clanker.run_folder.reach import record_reach
+from clanker.run_folder.measured_context import record_reach
 from clanker.run_folder.run import RUN_FILE
 from clanker.serialization.tables import Table, to_table
 

@@ -12,7 +12,7 @@ from clanker.data.tokenizer import Tokenizer
 from clanker.errors import UsageError
 from clanker.inference.options import SamplingOptions
 from clanker.model import Answer, Decoder, Decoding, Objective, Runner, Sampling, Task
-from clanker.recipe.kinds import Kind
+from clanker.recipe.objectives import Kind
 from clanker.serialization.hashes import derive_seed
 
 _PROMPT_TAIL = 8  # tokens that are decoded with the new ones, whose spelling may depend on them

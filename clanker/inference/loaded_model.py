@@ -19,7 +19,7 @@ from clanker.inference.generation import Generator, Healing, Request
 from clanker.model import Batch, Network, Runner, Spans, is_adapter_weight
 from clanker.model_loading.files import ModelFiles
 from clanker.model_loading.loading import load_adapter, load_weights, network_config
-from clanker.recipe.kinds import objective_of
+from clanker.recipe.objectives import objective_of
 
 GAP = re.compile(r"<\|mask(?::([1-9]\d{0,5}))?\|>")
 

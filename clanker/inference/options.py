@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import click
 
 from clanker.options import COUNT, FiniteRange, WholeNumber, flag, option
-from clanker.recipe.kinds import STRATEGIES
+from clanker.recipe.objectives import STRATEGIES
 
 DEFAULT_NEW_TOKENS = 128
 DEFAULT_ANSWER_TOKENS = 512

@@ -16,10 +16,10 @@ from clanker.data.folder import META_FILE
 from clanker.errors import ClankerError, UsageError
 from clanker.launch.launcher import launch_in_child, run_folder
 from clanker.launch.options import LaunchOptions, MachineOptions
+from clanker.run_control.reader import read_status
+from clanker.run_control.spending import affordable_deadline
+from clanker.run_control.stop_rules import DIVERGED, Streak, count_saves, reason_to_stop
 from clanker.run_folder.run import LOG_FILE, RunFolder
-from clanker.runs.reader import read_status
-from clanker.runs.spending import affordable_deadline
-from clanker.runs.stop_rules import DIVERGED, Streak, count_saves, reason_to_stop
 from clanker.system.processes import STOP_EXIT_CODES, exit_at_once, on_stop_signals
 from clanker.training.ending import upload_for_dead_session
 from clanker.training.timebox import TimeBox

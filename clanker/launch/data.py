@@ -16,9 +16,9 @@ from clanker.options import flag_name, given
 from clanker.prep import specs
 from clanker.recipe.resolve import find_size
 from clanker.recipe.schema import Recipe
-from clanker.run_folder.places import SMOKE_FOLDER
+from clanker.run_control.request import DataEstimate, RunPlan
+from clanker.run_folder.lookup import SMOKE_FOLDER
 from clanker.run_folder.records import RunRecord
-from clanker.runs.request import DataEstimate, RunPlan
 from clanker.system.disk import on_one_disk
 
 _LARGEST_LIKELY_VOCABULARY = 152_000

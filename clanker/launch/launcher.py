@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from clanker.devices.cards import CARDS, DEFAULT_GPU, card_named
+from clanker.devices.gpu_specs import CARDS, DEFAULT_GPU, card_named
 from clanker.devices.probe import Gpus, probe
 from clanker.devices.toolchain import warn_of_missing_build_tools
 from clanker.hub_client.failures import HubUnavailableError
@@ -11,8 +11,8 @@ from clanker.launch.data import DataRoot
 from clanker.launch.options import LaunchOptions, MachineOptions
 from clanker.options import to_arguments, unset_variables
 from clanker.recipe.resolve import chosen_size
+from clanker.run_control.request import SessionRequest
 from clanker.run_folder.run import RunFolder
-from clanker.runs.request import SessionRequest
 from clanker.system.processes import spawn, supervise
 from clanker.training.command import prepare, run_ranks, train
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from clanker.data.options import PrepOptions, WorkerOptions
 from clanker.errors import UsageError
 from clanker.options import COUNT, PATH, POSITIVE, flag, option
-from clanker.run_folder.places import RUNS_ROOT
-from clanker.runs.options import TrainOptions
+from clanker.run_control.options import TrainOptions
+from clanker.run_folder.lookup import RUNS_ROOT
 
 MAIN_OPTIONS = "run size init_from recipe source budget_hours hours hf_repo"
 

@@ -17,8 +17,8 @@ from clanker.options import to_arguments, unset_variables
 from clanker.planning.measured import keep_smoke_results
 from clanker.recipe.options import BudgetOptions
 from clanker.run_folder.checkpoint import RECIPE_FILE
+from clanker.run_folder.lookup import SMOKE_FOLDER
 from clanker.run_folder.metrics import of_kind, read_metrics
-from clanker.run_folder.places import SMOKE_FOLDER
 from clanker.run_folder.records import MirrorTarget
 from clanker.run_folder.run import METRICS_FILE, RunFolder
 from clanker.system.processes import spawn, supervise

@@ -16,9 +16,9 @@ from clanker.model_loading.hf_config import CONFIG_FILE, Provenance, read_config
 from clanker.recipe.files import read_recipe
 from clanker.recipe.schema import Recipe, Shape, Stage
 from clanker.run_folder.checkpoint import MANIFEST_FILE, RECIPE_FILE, WEIGHTS_PREFIX, Checkpoint
+from clanker.run_folder.lookup import find_path, is_hub_id, similar_runs
+from clanker.run_folder.measured_context import read_reach
 from clanker.run_folder.metrics import of_kind, read_metrics
-from clanker.run_folder.places import find_path, is_hub_id, similar_runs
-from clanker.run_folder.reach import read_reach
 from clanker.run_folder.records import Parent
 from clanker.run_folder.run import METRICS_FILE, RunFolder
 from clanker.serialization.hashes import sha256_of_file, sha256_of_table

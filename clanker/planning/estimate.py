@@ -5,11 +5,11 @@ import statistics
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from clanker.devices.cards import Card
+from clanker.devices.gpu_specs import Card
 from clanker.errors import UsageError
 from clanker.planning.measured import MeasuredSpeed
 from clanker.recipe.budget import Budget
-from clanker.recipe.costs import state_bytes, step_flops
+from clanker.recipe.flops import state_bytes, step_flops
 from clanker.recipe.memory import Memory, MicroBatching
 from clanker.recipe.schema import Recipe, Stage
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from clanker.devices.cards import FREE_EGRESS_GIB
+from clanker.devices.gpu_specs import FREE_EGRESS_GIB
 from clanker.hub_mirror.options import MirrorOptions
 from clanker.planning.advice import MIN_STEPS, Advice, worthwhile
 from clanker.planning.command_line import Commands

@@ -7,7 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from clanker.devices.cards import Card, card_named
+from clanker.devices.gpu_specs import Card, card_named
 from clanker.errors import ClankerError
 from clanker.recipe.files import read_recipe
 from clanker.recipe.schema import Recipe, Stage

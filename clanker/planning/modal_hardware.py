@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from clanker.devices.cards import CORE_DOLLARS, GIB_DOLLARS, name_on_modal, parse_gpu
+from clanker.devices.gpu_specs import CORE_DOLLARS, GIB_DOLLARS, name_on_modal, parse_gpu
 
 MOST_HOURS = 23.5  # of a session: Modal ends a call after a day, and the backstop needs room
 _COORDINATOR_DOLLARS = 0.03  # an hour, for its eighth of a core that cannot be preempted

@@ -95,7 +95,9 @@ def _finished(path: Path, job: PrepJob) -> DataFolder | None:
     except DamagedError:
         if ours:
             return None
-        raise UsageError(f"{path / META_FILE} is not prep's. Choose another --out-dir.") from None
+        raise UsageError(
+            f"{path / META_FILE} was not written by prep. Choose another --out-dir."
+        ) from None
     options = replace(job.options, rules=folder.meta.options.rules)  # finished data never changes
     try:
         pins = job.pins or specs.local_pins(options)

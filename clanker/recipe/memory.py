@@ -5,7 +5,7 @@
 
 from dataclasses import dataclass
 
-from clanker.recipe.costs import state_bytes
+from clanker.recipe.flops import state_bytes
 from clanker.recipe.schema import Recipe
 
 USABLE_SHARE = 0.88  # of a card; the rest goes to the CUDA context and to fragmentation

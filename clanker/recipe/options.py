@@ -49,7 +49,7 @@ class RecipeOptions:
         "NTK scale of RoPE.", FiniteRange(min=1), if_unset=f"{_USUAL.rope_scale:g}"
     )
     d_model: int | None = option("Width of the network.", COUNT, if_unset=_BY_SIZE)
-    n_layers: int | None = option("Number of blocks.", COUNT, if_unset=_BY_SIZE)
+    n_layers: int | None = option("Number of transformer layers.", COUNT, if_unset=_BY_SIZE)
     n_heads: int | None = option("Attention heads.", COUNT, if_unset=_BY_SIZE)
     n_kv_heads: int | None = option("Key and value heads.", COUNT, if_unset="as many as heads")
     d_ff: int | None = option("Width of the feed-forward layer.", COUNT, if_unset=_BY_SIZE)

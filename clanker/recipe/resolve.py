@@ -113,8 +113,8 @@ def _check_parent(source: Source | None) -> None:
         )
     if source.recipe and source.recipe.adapter_rank:
         raise UsageError(
-            "This model has an adapter already. Raise its run's budget to train it on, or give "
-            "--init-from its own parent."
+            "This model has an adapter already. Raise its run's budget to train it further, or "
+            "give --init-from the model that it was converted from."
         )
 
 

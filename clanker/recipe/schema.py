@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from clanker.data.stored_options import StoredOptions
-from clanker.recipe.kinds import KINDS, Kind, ObjectiveName
+from clanker.recipe.objectives import KINDS, Kind, ObjectiveName
 
 RecipeName = Literal["default", "plain", "adapt", "blocks", "convert", "causal"]
 

@@ -1,7 +1,7 @@
 """Refusing a recipe that cannot be trained, before anything is paid for."""
 
 from clanker.errors import UsageError
-from clanker.recipe.kinds import KINDS
+from clanker.recipe.objectives import KINDS
 from clanker.recipe.schema import Optimizer, Recipe, Schedule, Shape, Stage
 
 

@@ -1,4 +1,4 @@
-"""metrics.jsonl: a line for each step, validation, sample and session.
+"""metrics.jsonl: a line for each step, validation and session.
 
 A session first drops what lies past its checkpoint, so each step stands in the file once.
 """

@@ -6,7 +6,7 @@ from typing import Literal
 
 from clanker.data.folder import DataMeta
 from clanker.recipe.budget import Budget, BudgetSchedule, Counters
-from clanker.recipe.kinds import ObjectiveName
+from clanker.recipe.objectives import ObjectiveName
 from clanker.serialization.manifest import FileRecord
 
 RUN_FORMAT = 1
@@ -73,7 +73,7 @@ class Lineage:
 
 @dataclass(frozen=True)
 class LossHistory:
-    """What runs/health.py knows of the training losses of the current stage."""
+    """What run_control/health.py knows of the training losses of the current stage."""
 
     stage: int
     ceiling: float

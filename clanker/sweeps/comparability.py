@@ -16,9 +16,9 @@ from clanker.launch.data import changed_options, new_options, shown
 from clanker.options import flag_name, given
 from clanker.prep import specs
 from clanker.recipe.resolve import new_recipe, with_options
+from clanker.run_control.view import RunView, differing_settings, settings_of
+from clanker.run_folder.lookup import is_hub_id
 from clanker.run_folder.metrics import of_kind
-from clanker.run_folder.places import is_hub_id
-from clanker.runs.view import RunView, differing_settings, settings_of
 from clanker.serialization.tables import Table
 from clanker.sweeps.pilots import Pilot
 

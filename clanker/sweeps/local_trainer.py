@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from clanker.errors import ClankerError
 from clanker.launch.launcher import launch_in_child
 from clanker.launch.options import LaunchOptions, MachineOptions
+from clanker.run_control.reader import FolderReader
+from clanker.run_control.spending import Balance
+from clanker.run_control.view import RunView
 from clanker.run_folder.run import RunFolder
-from clanker.runs.reader import FolderReader
-from clanker.runs.spending import Balance
-from clanker.runs.view import RunView
 from clanker.system.processes import STOP_EXIT_CODES
 
 

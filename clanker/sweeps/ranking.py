@@ -5,8 +5,8 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from clanker.run_control.view import RunView, differing_settings
 from clanker.run_folder.metrics import Event
-from clanker.runs.view import RunView, differing_settings
 
 _CLEAR_LEAD = 2  # times the noise
 

@@ -13,10 +13,11 @@ from typing import Protocol
 from clanker.console.log import log
 from clanker.errors import ClankerError, UsageError
 from clanker.launch.options import LaunchOptions
+from clanker.monitoring.report import write_report
+from clanker.run_control.listing import describe_runs
+from clanker.run_control.spending import Balance
+from clanker.run_control.view import RunView
 from clanker.run_folder.records import MOST_RETRIES
-from clanker.runs.listing import describe_runs
-from clanker.runs.spending import Balance
-from clanker.runs.view import RunView
 from clanker.serialization.tables import Table
 from clanker.sweeps.comparability import (
     Begun,
@@ -27,7 +28,6 @@ from clanker.sweeps.comparability import (
 )
 from clanker.sweeps.pilots import Pilot
 from clanker.sweeps.ranking import Ranking, is_scored, rank, verdict
-from clanker.watching.report import write_report
 
 
 class Trainer(Protocol):

@@ -29,8 +29,9 @@ STOP_EXIT_CODES = (129, 130, 143)  # after SIGHUP, SIGINT and SIGTERM
 
 
 class Overrun:
-    """What happens how many seconds after a time box. With a parent's upload, all ends by 120."""
+    """What happens how many seconds after a time box."""
 
+    MOST = 120.0  # everything has ended, a parent process's upload included
     ABANDON = 40.0  # whatever has not ended is given up, and the last upload begins
     UPLOAD = 80.0  # that upload is given up
     EXIT = 85.0  # the session exits

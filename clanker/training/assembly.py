@@ -7,8 +7,11 @@ from dataclasses import dataclass
 
 from clanker.console.log import counted, format_duration, log
 from clanker.data.folder import DataFolder
-from clanker.runs.opening import OpenRun
-from clanker.runs.options import SessionOptions
+from clanker.monitoring.reporter import Reporter
+from clanker.monitoring.step_report import OnStep
+from clanker.monitoring.trackers import CLOSING_SECONDS
+from clanker.run_control.opening import OpenRun
+from clanker.run_control.options import SessionOptions
 from clanker.system.processes import on_stop_signals
 from clanker.training.batches import Batches
 from clanker.training.ending import Ending
@@ -19,9 +22,6 @@ from clanker.training.saver import Saver
 from clanker.training.session import LeaderServices, Session
 from clanker.training.supervisor import START_UP, Supervisor
 from clanker.training.validation import Validator
-from clanker.watching.reporter import Reporter
-from clanker.watching.step_report import OnStep
-from clanker.watching.trackers import CLOSING_SECONDS
 
 _START_UP_SECONDS = 3600.0  # to load, compile and rehearse
 

@@ -13,7 +13,7 @@ from clanker.data.row_order import read_row
 from clanker.data.rows import Rows
 from clanker.data.shards import TokenStream
 from clanker.model import Batch, stretch_positions
-from clanker.recipe.kinds import objective_of
+from clanker.recipe.objectives import objective_of
 from clanker.recipe.schema import Recipe, Stage
 from clanker.serialization.hashes import derive_seed
 

@@ -13,18 +13,18 @@ from clanker.console.log import log, log_to_file
 from clanker.data.folder import DataFolder
 from clanker.devices.probe import choose_device
 from clanker.errors import ClankerError, OutOfTimeError, UsageError
+from clanker.monitoring.step_report import OnStep
 from clanker.options import to_arguments, unset_variables
+from clanker.run_control.opening import OpenRun, open_run
+from clanker.run_control.options import TrainOptions
+from clanker.run_control.request import SessionRequest
 from clanker.run_folder.costs import charging
 from clanker.run_folder.run import FAILURE_FILE, LOG_FILE
-from clanker.runs.opening import OpenRun, open_run
-from clanker.runs.options import TrainOptions
-from clanker.runs.request import SessionRequest
 from clanker.system.processes import RENDEZVOUS_VARIABLE, STOP_EXIT_CODES, spawn, supervise
 from clanker.training.ending import Ending, upload_for_dead_session
 from clanker.training.ranks import Ranks
 from clanker.training.supervisor import Supervisor
 from clanker.training.timebox import TimeBox
-from clanker.watching.step_report import OnStep
 
 _SUPERVISED_VARIABLE = "_CLANKER_SUPERVISED"
 
@@ -34,7 +34,10 @@ def train(request: SessionRequest, on_step: OnStep | None = None) -> int:
     ranks, options = Ranks.from_environment(), request.options.session
     cuda = options.device != "cpu" and request.gpus.count > 0
     if cuda and ranks.local_rank >= request.gpus.count:
-        raise UsageError(f"This machine has more ranks than its {request.gpus.count} GPUs.")
+        raise UsageError(
+            f"There are more ranks than this machine's {request.gpus.count} GPUs. Start one "
+            "training process for each GPU."
+        )
     if not ranks.leads:
         log.setLevel(logging.WARNING)
     supervisor = Supervisor(TimeBox(request.deadline))

@@ -10,12 +10,12 @@ from clanker.errors import ClankerError
 from clanker.hub_mirror.layout import ConflictError
 from clanker.hub_mirror.options import MirrorOptions
 from clanker.hub_mirror.uploader import Uploader
-from clanker.recipe.costs import state_bytes
+from clanker.recipe.flops import state_bytes
+from clanker.run_control.health import given_up_message
+from clanker.run_control.opening import OpenRun
 from clanker.run_folder.checkpoint import Checkpoint
 from clanker.run_folder.records import is_finished
 from clanker.run_folder.run import RunFolder
-from clanker.runs.health import given_up_message
-from clanker.runs.opening import OpenRun
 from clanker.system.processes import Overrun
 from clanker.training.timebox import TimeBox
 

@@ -10,10 +10,10 @@ from clanker.console.log import log
 from clanker.hub_mirror.history import open_history
 from clanker.hub_mirror.options import NO_MIRROR, MirrorOptions
 from clanker.recipe.budget import BudgetSchedule, Counters
+from clanker.run_control.health import usual_loss
+from clanker.run_control.opening import OpenRun, open_source
 from clanker.run_folder.checkpoint import Checkpoint
 from clanker.run_folder.records import CheckpointRecord, Rollback
-from clanker.runs.health import usual_loss
-from clanker.runs.opening import OpenRun, open_source
 from clanker.training.engines.base import Engine
 from clanker.training.saver import Saver
 

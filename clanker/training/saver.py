@@ -15,8 +15,9 @@ from clanker.data.chat_format import CHAT_FILE
 from clanker.data.folder import TOKENIZER_FILE
 from clanker.errors import ClankerError
 from clanker.hub_mirror.uploader import Uploader
-from clanker.recipe.costs import state_bytes
 from clanker.recipe.files import encode_recipe
+from clanker.recipe.flops import state_bytes
+from clanker.run_control.opening import OpenRun
 from clanker.run_folder.checkpoint import (
     RECIPE_FILE,
     Checkpoint,
@@ -26,7 +27,6 @@ from clanker.run_folder.checkpoint import (
 from clanker.run_folder.receiving import INCOMING_FOLDER
 from clanker.run_folder.records import CheckpointRecord
 from clanker.run_folder.retention import Pruner
-from clanker.runs.opening import OpenRun
 from clanker.serialization.manifest import record_file
 from clanker.system.disk import is_disk_full
 from clanker.training.engines.base import Engine, Snapshot

@@ -12,12 +12,14 @@ from dataclasses import dataclass, replace
 from clanker.console.log import log
 from clanker.errors import ClankerError
 from clanker.hub_mirror.uploader import Uploader
+from clanker.monitoring.reporter import Reporter
+from clanker.monitoring.step_report import StepReport
 from clanker.recipe.budget import BudgetSchedule, Counters
-from clanker.recipe.costs import batch_flops
+from clanker.recipe.flops import batch_flops
+from clanker.run_control.health import has_diverged, observe
+from clanker.run_control.opening import OpenRun
+from clanker.run_control.options import SessionOptions
 from clanker.run_folder.records import MOST_RETRIES, CheckpointRecord
-from clanker.runs.health import has_diverged, observe
-from clanker.runs.opening import OpenRun
-from clanker.runs.options import SessionOptions
 from clanker.training.batches import Batches
 from clanker.training.engines.base import Engine
 from clanker.training.ranks import Ranks
@@ -25,8 +27,6 @@ from clanker.training.rollback import roll_back
 from clanker.training.saver import Saver
 from clanker.training.supervisor import Supervisor
 from clanker.training.validation import Validator
-from clanker.watching.reporter import Reporter
-from clanker.watching.step_report import StepReport
 
 MOST_SKIPPED_IN_A_ROW = 10
 _MOST_CHECK_BATCHES = 30

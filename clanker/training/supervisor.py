@@ -51,7 +51,7 @@ class Supervisor:
             if self.time_box.seconds_left() > 0:
                 in_box_at = now
             if now - in_box_at > Overrun.EXIT:
-                late = ClankerError("The last save and upload did not end with the time box.")
+                late = ClankerError("The last save and upload did not finish within --hours.")
                 threading.Thread(target=self._exit, args=(late,), daemon=True).start()
                 self._closed.wait(1.0)  # the disk may be what hangs, so the message may too
                 os._exit(late.exit_code)

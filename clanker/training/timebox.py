@@ -53,11 +53,11 @@ class TimeBox:
         return max(estimates, default=0)
 
     def has_time(self, shape: StepShape, reserve_seconds: float) -> bool:
-        """Whether a step of that shape and the reserve after it fit in the box."""
+        """Whether a step of that shape and the reserve after it fit in the time box."""
         return self.seconds_left() > self.slowest_step(shape) + reserve_seconds + _EXIT_SECONDS
 
     def upload_deadline(self, saved_at: float) -> float:
-        """When the last upload must end. It may overrun the box, since a lost run costs more."""
+        """When the last upload must end. It may be late, since a lost run costs more."""
         in_box = self.deadline - _EXIT_SECONDS / 2
         shortest = saved_at + _UPLOAD_SECONDS_AFTER_SIGNAL
         by_the_box = in_box if shortest < in_box else max(shortest, self.deadline + Overrun.UPLOAD)

@@ -16,7 +16,7 @@ from clanker.evaluation.bound import EvalSet
 from clanker.inference.generation import Generator, Request
 from clanker.inference.options import SamplingOptions
 from clanker.model import Objective
-from clanker.recipe.kinds import objective_of
+from clanker.recipe.objectives import objective_of
 from clanker.recipe.schema import Recipe, Stage
 from clanker.training.engines.base import Engine
 from clanker.training.ranks import Ranks

@@ -5,8 +5,8 @@ import pytest
 from clanker.hub_mirror.options import MirrorOptions
 from clanker.launch.options import LaunchOptions
 from clanker.options import checked, declare, parse_arguments, to_arguments
+from clanker.run_control.options import SessionOptions
 from clanker.run_folder.records import MirrorTarget
-from clanker.runs.options import SessionOptions
 
 REMEMBERED = MirrorTarget("you/old", "bucket", data=True)
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from clanker.devices.cards import CARDS, card_named, parse_gpu
+from clanker.devices.gpu_specs import CARDS, card_named, parse_gpu
 from clanker.devices.kernel_choice import choose_precision, fastest_kernels
 from clanker.errors import UsageError
 from clanker.model import Network

@@ -12,7 +12,7 @@ from clanker.cli import launch, plan, sweep, train
 from clanker.cloud import verbs
 from clanker.cloud.ledger import Account
 from clanker.cloud.options import CloudOptions
-from clanker.devices.cards import FREE_EGRESS_GIB
+from clanker.devices.gpu_specs import FREE_EGRESS_GIB
 from clanker.hub_mirror.options import MirrorOptions
 from clanker.launch.checks import check_recipe, check_values
 from clanker.launch.options import LaunchOptions, MachineOptions

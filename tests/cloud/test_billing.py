@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from clanker.devices.cards import CARDS
+from clanker.devices.gpu_specs import CARDS
 from clanker.planning.modal_hardware import Hardware
 from tests.support.commands import wait_for
 from tests.support.modal_server import rates_at

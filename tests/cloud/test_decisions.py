@@ -21,11 +21,11 @@ from clanker.cloud.stopping import stop_session
 from clanker.cloud.store import Lease
 from clanker.console.suggestions import ON_MODAL_VARIABLE, run_command
 from clanker.data.folder import DataFolder
-from clanker.devices.cards import card_named
+from clanker.devices.gpu_specs import card_named
 from clanker.errors import UsageError
 from clanker.planning.modal_hardware import Hardware
-from clanker.runs.options import SessionOptions
-from clanker.runs.spending import affordable_deadline
+from clanker.run_control.options import SessionOptions
+from clanker.run_control.spending import affordable_deadline
 from clanker.serialization.tables import from_table
 from tests.support.commands import QUICK, clanker, wait_for
 from tests.support.runs import last_step, status

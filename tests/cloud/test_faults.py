@@ -70,7 +70,7 @@ def test_an_outage_longer_than_the_lease_stops_the_trainer_and_the_session_goes_
     until(modal, client, lambda: len(trainer.starts) == 2)
     modal.run(*flags).refused("A session of mine is running")
     trainer.end()
-    assert "lease cannot be renewed" in modal.finish(client).ok().err
+    assert "lease on the run cannot be renewed" in modal.finish(client).ok().err
     assert (len(modal.named("train")), modal.most_gpu_calls_at_once()) == (2, 1)
     assert [call.starts for call in modal.named("coordinate")] == [1]
 

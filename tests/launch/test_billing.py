@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
+from clanker.run_control.stop_rules import Streak
 from clanker.run_folder.costs import dollars_spent, read_events
 from clanker.run_folder.run import RunFolder
-from clanker.runs.stop_rules import Streak
 from tests.support.commands import (
     KILL,
     OWN_CLOCK,

@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.flash_stand_in import flash_on_cpu
 from clanker.data.rows import Rows
 from clanker.devices import kernel_choice
-from clanker.devices.cards import card_named
+from clanker.devices.gpu_specs import card_named
 from clanker.model import (
     BlockDiffusion,
     Kernels,
@@ -26,8 +26,8 @@ from clanker.model import (
     span_attention,
 )
 from clanker.model_loading.loading import network_config
-from clanker.recipe.costs import batch_flops
 from clanker.recipe.files import read_recipe
+from clanker.recipe.flops import batch_flops
 from clanker.recipe.options import RecipeOptions
 from clanker.recipe.resolve import new_recipe
 from clanker.training.engines.pytorch.engine import TorchEngine

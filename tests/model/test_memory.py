@@ -18,8 +18,8 @@ from clanker.model import Masking, Network, is_adapter_weight
 from clanker.model_loading import loading
 from clanker.recipe.memory import USABLE_SHARE, Memory, MicroBatching
 from clanker.recipe.schema import Shape
+from clanker.run_control.options import SessionOptions
 from clanker.run_folder.tensors import named_weights
-from clanker.runs.options import SessionOptions
 from clanker.training.engines.pytorch.engine import build_engine
 from clanker.training.ranks import Ranks
 from tests.support.networks import random_batch

@@ -7,7 +7,7 @@ import torch
 
 from clanker.data.rows import Rows
 from clanker.errors import UsageError
-from clanker.recipe.kinds import KINDS, ObjectiveName, objective_of
+from clanker.recipe.objectives import KINDS, ObjectiveName, objective_of
 from clanker.recipe.options import RecipeOptions
 from clanker.recipe.resolve import new_recipe
 from clanker.recipe.schema import Stage

@@ -5,10 +5,10 @@ import random
 
 import torch
 
+from clanker.run_control.reader import read_status
 from clanker.run_folder.metrics import of_kind, read_metrics
 from clanker.run_folder.run import RunFolder
 from clanker.run_folder.tensors import read_tensors
-from clanker.runs.reader import read_status
 
 _WORDS = [
     ["The cat", "A dog", "My sister", "Our king", "That bird"],

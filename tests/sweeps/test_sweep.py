@@ -10,15 +10,15 @@ from clanker.data.options import PrepOptions
 from clanker.errors import ClankerError, UsageError
 from clanker.launch.data import new_options
 from clanker.launch.options import LaunchOptions
+from clanker.monitoring.report import render
 from clanker.recipe.options import RecipeOptions
 from clanker.recipe.resolve import new_recipe
+from clanker.run_control.reader import FolderReader
+from clanker.run_control.view import RunView
 from clanker.run_folder.run import RunFolder
-from clanker.runs.reader import FolderReader
-from clanker.runs.view import RunView
 from clanker.sweeps.pilots import SweepOptions, plan_pilots
 from clanker.sweeps.ranking import verdict
 from clanker.sweeps.sweep import Sweep
-from clanker.watching.report import render
 from tests.support.commands import SHAPE, Command, clanker
 from tests.support.faults import descendants
 from tests.support.runs import status, steps_on_disk

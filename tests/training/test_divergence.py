@@ -6,8 +6,8 @@ import shutil
 
 import pytest
 
+from clanker.run_control.health import has_diverged, observe
 from clanker.run_folder.run import RunFolder
-from clanker.runs.health import has_diverged, observe
 from tests.support.commands import KILL, STEP, WAIT_FOR_SAVES, before_call, clanker, start_ranks
 from tests.support.runs import logged, status, steps_on_disk
 

@@ -134,7 +134,7 @@ def test_a_full_disk_gives_up_an_older_checkpoint_and_trains_on(train, disk, tmp
 
 
 def test_an_error_between_steps_saves_and_uploads_first(train, run, hub):
-    hook = before_call("clanker.watching.reporter:Reporter.step", "if calls == 5: 1 / 0")
+    hook = before_call("clanker.monitoring.reporter:Reporter.step", "if calls == 5: 1 / 0")
     result = clanker(*train, "--hf-repo", REPO, hook=hook, env=hub.env())
     assert "ZeroDivisionError" in result.err
     assert (result.code, steps_on_disk(run), hub.steps(REPO)) == (1, [5], [5])
@@ -196,7 +196,7 @@ def test_a_last_save_that_hangs_does_not_outlive_the_box(train, run):
     hook = OWN_CLOCK + before_call(STEP, f"if calls == 3: spend({BOX_SECONDS})")
     hook += before_call(WRITE, f"spend({Overrun.EXIT + 1}); {HANG}")
     result = clanker(*train, *BOX, hook=hook)
-    assert result.code == 1 and "did not end with the time box" in result.err
+    assert result.code == 1 and "did not finish within --hours" in result.err
 
 
 def test_a_start_up_that_outlasts_the_box_ends_well(train):

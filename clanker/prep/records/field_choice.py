@@ -1,4 +1,4 @@
-"""Choosing a file's layout from its first records. A doubt is a refusal that shows the fields."""
+"""Choosing a file's layout from its first records. If in doubt, fail and list the fields."""
 
 import itertools
 import re

@@ -1,7 +1,8 @@
 """An engine holds the weights and the optimizer's state on its devices, and computes with them.
 
 The loop, the saver and validation know only these protocols. A `Batch` is a whole step's, on the
-host, and each rank's engine takes its own share of it.
+host, and each rank's engine takes its own share of it. Validation's samples come from torch's
+`Runner`, so another engine copies its weights into a `Network` for them.
 """
 
 import math

@@ -10,7 +10,7 @@ from clanker.model.block_attention import BlockLayout
 from clanker.model.decode import causal as decoders
 
 from clanker.model import Batch, BlockDiffusion, Kernels, Runner, Sampling, Spans
-from clanker.recipe.kinds import KINDS
+from clanker.recipe.objectives import KINDS
 from tests.support.decoding import finish, state_of
 from tests.support.networks import MASK, few_words_network, small_network
 

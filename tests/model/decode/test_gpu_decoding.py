@@ -4,7 +4,7 @@ import torch
 from clanker.devices.decoding_check import checked_runner
 from clanker.devices.kernel_choice import inference_kernels
 from clanker.model import BlockDiffusion, Diffusion, Kernels, Runner, Sampling, Task
-from clanker.recipe.kinds import KINDS
+from clanker.recipe.objectives import KINDS
 from tests.support.decoding import finish, state_of
 from tests.support.networks import MASK, small_network
 

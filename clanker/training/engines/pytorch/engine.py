@@ -25,10 +25,10 @@ from clanker.model_loading.files import ModelFiles
 from clanker.model_loading.loading import load_weights, network_config
 from clanker.recipe.memory import Memory, MicroBatching
 from clanker.recipe.schema import Recipe, StepShape
+from clanker.run_control.opening import OpenRun
+from clanker.run_control.options import SessionOptions
 from clanker.run_folder.checkpoint import Checkpoint
 from clanker.run_folder.tensors import named_weights
-from clanker.runs.opening import OpenRun
-from clanker.runs.options import SessionOptions
 from clanker.training.engines.base import Outcome
 from clanker.training.engines.pytorch.kernel_check import KernelCheck
 from clanker.training.engines.pytorch.optimizer import Optimizer

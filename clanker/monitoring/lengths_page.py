@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from clanker.evaluation.lengths import DEPTHS
+from clanker.monitoring.charts import Line, heat_map, line_chart
+from clanker.monitoring.report import chart_grid, page
 from clanker.serialization.tables import Table
-from clanker.watching.charts import Line, heat_map, line_chart
-from clanker.watching.report import chart_grid, page
 
 
 def render_lengths(name: str, results: Sequence[Table]) -> str:

@@ -5,9 +5,9 @@ from dataclasses import asdict, dataclass
 
 from clanker.recipe.budget import Budget
 from clanker.recipe.schema import Recipe
+from clanker.run_control.status import Status
 from clanker.run_folder.metrics import Event, of_kind
 from clanker.run_folder.records import RunRecord
-from clanker.runs.status import Status
 from clanker.serialization.tables import Table, flattened, to_table
 
 

@@ -11,7 +11,7 @@ from tests.support.wandb_server import WandbServer
 
 pytestmark = pytest.mark.slow
 
-PATIENT = "import clanker.watching.trackers as trackers; trackers.CLOSING_SECONDS = 120\n"
+PATIENT = "import clanker.monitoring.trackers as trackers; trackers.CLOSING_SECONDS = 120\n"
 
 
 def test_tensorboard_continues_one_chart_across_a_kill(train, run):

@@ -4,12 +4,12 @@ import math
 from dataclasses import dataclass
 
 from clanker.errors import UsageError
+from clanker.run_control.options import SessionOptions
 from clanker.run_folder.costs import dollars_spent, read_events
 from clanker.run_folder.run import RunFolder
-from clanker.runs.options import SessionOptions
+from clanker.system.processes import Overrun
 
 _SHORTEST_SESSION_SECONDS = 600.0
-_OVERRUN_SECONDS = 120.0  # by which a session may outlast its time box
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Balance:
     def box_seconds(self, dollars_per_hour: float, wanted_seconds: float) -> float:
         """A session's time box. Where the limit cuts it, money is kept back for an overrun."""
         left = self.seconds_left(dollars_per_hour)
-        return min(wanted_seconds, left - min(_OVERRUN_SECONDS, left / 5))
+        return min(wanted_seconds, left - min(Overrun.MOST, left / 5))
 
     @property
     def limit_reached(self) -> str:

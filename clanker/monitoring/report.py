@@ -7,12 +7,12 @@ from html import escape
 from pathlib import Path
 
 from clanker.console.log import format_duration, printable
-from clanker.recipe.kinds import KINDS
+from clanker.monitoring.charts import COLOURS, Line, Mark, line_chart
+from clanker.recipe.objectives import KINDS
+from clanker.run_control.listing import run_row
+from clanker.run_control.view import RunView, differing_settings
 from clanker.run_folder.costs import sessions_in
 from clanker.run_folder.metrics import Event, of_kind
-from clanker.runs.listing import run_row
-from clanker.runs.view import RunView, differing_settings
-from clanker.watching.charts import COLOURS, Line, Mark, line_chart
 
 _POINTS_PER_LINE = 150
 _SAMPLES_SHOWN = 8

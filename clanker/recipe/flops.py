@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from clanker.recipe.kinds import Work
+from clanker.recipe.objectives import Work
 from clanker.recipe.schema import Recipe
 
 if TYPE_CHECKING:

@@ -13,15 +13,15 @@ import torch
 
 from clanker import _CHECKOUT, __version__
 from clanker.console.log import format_bytes, format_duration, log, redact
-from clanker.devices.cards import card_named
 from clanker.devices.fallbacks import Fallbacks
+from clanker.devices.gpu_specs import card_named
+from clanker.monitoring.step_report import OnStep, StepReport
+from clanker.monitoring.trackers import Trackers
 from clanker.recipe.budget import Counters
+from clanker.run_control.opening import OpenRun
+from clanker.run_control.options import SessionOptions
 from clanker.run_folder.metrics import MetricsFile
 from clanker.run_folder.run import METRICS_FILE
-from clanker.runs.opening import OpenRun
-from clanker.runs.options import SessionOptions
-from clanker.watching.step_report import OnStep, StepReport
-from clanker.watching.trackers import Trackers
 
 
 class Reporter:

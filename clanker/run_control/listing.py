@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 
 from clanker.console.log import format_duration, format_table
 from clanker.recipe.budget import in_words
-from clanker.runs.status import Status
-from clanker.runs.view import RunView
+from clanker.run_control.status import Status
+from clanker.run_control.view import RunView
 
 Row = dict[str, str]  # by column
 

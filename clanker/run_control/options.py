@@ -19,7 +19,8 @@ class SessionOptions:
     HEADING = "This session"
 
     hours: float = option(
-        "This session's time box, from the command's start to the end of the last save and upload.",
+        "This session's time box, from the command's start to the end of the last save and upload. "
+        "A slow upload may overrun it by two minutes.",
         POSITIVE,
         default=DEFAULT_HOURS,
     )
@@ -38,7 +39,7 @@ class SessionOptions:
     compile: str | None = option(
         "Compile the blocks.", click.Choice(["on", "off"]), if_unset="on for a GPU"
     )
-    recompute: bool | None = flag("Recompute activations even if a row fits without.")
+    recompute: bool | None = flag("Always use activation checkpointing, to save memory.")
     ckpt_every: int = option("Steps between checkpoints.", COUNT, default=250)
     ckpt_minutes: float = option("Maximum minutes between checkpoints.", POSITIVE, default=20)
     val_every: int = option(

@@ -6,9 +6,9 @@ from pathlib import Path
 from clanker.data.folder import DataFolder
 from clanker.devices.probe import probe
 from clanker.errors import DamagedError, UsageError
+from clanker.run_control.options import TrainOptions
+from clanker.run_control.request import DataEstimate, RunPlan, SessionRequest
 from clanker.run_folder.run import RunFolder
-from clanker.runs.options import TrainOptions
-from clanker.runs.request import DataEstimate, RunPlan, SessionRequest
 
 
 @dataclass(frozen=True)

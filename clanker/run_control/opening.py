@@ -20,20 +20,20 @@ from clanker.planning.estimate import MOST_PASSES, Machine, Plan
 from clanker.planning.measured import find_speed
 from clanker.planning.render import short_form
 from clanker.recipe.budget import Budget, BudgetSchedule, Counters
-from clanker.recipe.costs import state_bytes
 from clanker.recipe.files import encode_recipe
+from clanker.recipe.flops import state_bytes
 from clanker.recipe.resolve import check_agrees, find_size, new_recipe
 from clanker.recipe.schema import Recipe
+from clanker.run_control.given_data import check_data
+from clanker.run_control.health import given_up_message
+from clanker.run_control.options import TrainOptions
+from clanker.run_control.request import DataEstimate, RunPlan, SessionRequest
+from clanker.run_control.spending import affordable_deadline
 from clanker.run_folder.checkpoint import Checkpoint
 from clanker.run_folder.metrics import of_kind, read_metrics
 from clanker.run_folder.records import Lineage, RunRecord, is_finished
 from clanker.run_folder.retention import check_room
 from clanker.run_folder.run import METRICS_FILE, RunFolder, run_name_from
-from clanker.runs.given_data import check_data
-from clanker.runs.health import given_up_message
-from clanker.runs.options import TrainOptions
-from clanker.runs.request import DataEstimate, RunPlan, SessionRequest
-from clanker.runs.spending import affordable_deadline
 
 _CONVERT_ADVICE = (
     "The adapt recipe retrains every weight to attend both ways, which loses much of the parent's "
@@ -264,7 +264,10 @@ def _go_back(history: History, newest: Checkpoint) -> Checkpoint:
     """Return the checkpoint before the decay, and keep the newest weights as a model to use."""
     pre_decay = history.go_back(lambda record: record.pre_decay)
     if pre_decay is None:
-        log.warning("The checkpoint from before the decay is gone, so the decay is stretched.")
+        log.warning(
+            "The checkpoint from before the learning rate's decay is gone, so training goes on "
+            "from the newest one, with a longer decay."
+        )
         return newest
     folder = history.folder
     kept = folder.keep_finished(newest)

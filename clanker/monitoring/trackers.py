@@ -12,8 +12,8 @@ from contextlib import suppress
 from subprocess import PIPE
 
 from clanker.console.log import log
+from clanker.run_control.opening import OpenRun
 from clanker.run_folder.metrics import Event
-from clanker.runs.opening import OpenRun
 from clanker.serialization.tables import Table, to_table
 from clanker.system.processes import spawn
 
@@ -55,7 +55,7 @@ class _Feed:
         self.lines.put(opening)
         self._name = name
         self._child = spawn(
-            [name], module="clanker.watching.tracker_process", stdin=PIPE, stdout=PIPE
+            [name], module="clanker.monitoring.tracker_process", stdin=PIPE, stdout=PIPE
         )
         self._thread = threading.Thread(target=self._relay, name=name, daemon=True)
         self._thread.start()

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from clanker.run_control.reader import read_status
 from clanker.run_folder.run import RunFolder
-from clanker.runs.reader import read_status
 
 DIVERGED = "the run has diverged for good"
 _FAILURE_LIMIT = 3

@@ -9,14 +9,14 @@ from clanker.errors import DamagedError, UsageError
 from clanker.hub_mirror.fetching import read_mirror
 from clanker.recipe.files import parse_recipe
 from clanker.recipe.schema import Recipe
+from clanker.run_control.status import Status, status_of
+from clanker.run_control.view import RunView
 from clanker.run_folder.checkpoint import MANIFEST_FILE, RECIPE_FILE, Checkpoint
 from clanker.run_folder.costs import dollars_spent, read_events
+from clanker.run_folder.lookup import find_path, is_hub_id, similar_runs
 from clanker.run_folder.metrics import Event, parse_metrics, read_metrics
-from clanker.run_folder.places import find_path, is_hub_id, similar_runs
 from clanker.run_folder.records import CheckpointRecord, RunRecord, is_finished
 from clanker.run_folder.run import FAILURE_FILE, METRICS_FILE, RunFolder
-from clanker.runs.status import Status, status_of
-from clanker.runs.view import RunView
 
 _RECENT_METRICS_BYTES = 1_000_000
 _HASHED_BELOW_BYTES = 100e6  # larger checkpoints are judged by their sizes, to answer at once

@@ -9,9 +9,9 @@ from typing import Literal
 from clanker.console.log import counted, format_duration
 from clanker.devices.fallbacks import describe_fallbacks
 from clanker.recipe.budget import in_words
+from clanker.run_control.health import given_up_message
 from clanker.run_folder.metrics import Event, of_kind
 from clanker.run_folder.records import MOST_RETRIES, CheckpointRecord, RunRecord, is_finished
-from clanker.runs.health import given_up_message
 
 State = Literal["running", "paused", "finished", "failed"]
 

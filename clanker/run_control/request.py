@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Protocol
 
 from clanker.data.folder import DataFolder
-from clanker.devices.cards import Card, card_named
+from clanker.devices.gpu_specs import Card, card_named
 from clanker.devices.probe import Gpus
 from clanker.hub_mirror.history import History
 from clanker.model_loading.files import ModelFiles
 from clanker.recipe.budget import Budget
 from clanker.recipe.schema import Recipe
+from clanker.run_control.options import TrainOptions
 from clanker.run_folder.run import RunFolder
-from clanker.runs.options import TrainOptions
 
 PREP_PRICE_VARIABLE = "_CLANKER_PREP_DOLLARS_PER_HOUR"  # of a machine that prepares for another
 
