@@ -6,7 +6,7 @@ It runs on any GPU, or a CPU.
 This is `clanker launch`, whose flags are in clanker/launch/options.py. Its steps, under clanker/:
 
 1. launch/launcher.py      launch           check the flags, name the run, find the GPUs
-2. run_control/opening.py open_run         resolve the recipe, get the checkpoint and the data
+2. run_control/opening.py  open_run         resolve the recipe, get the checkpoint and the data
 3. prep/prepare.py         prepare          within step 2, tokenize the text if needed (prep.py)
 4. training/assembly.py    run_session      train until the time is up, on every GPU (train.py)
 5. training/ending.py      Ending.conclude  finish the last save and upload, say what to type next

@@ -2,9 +2,9 @@
 
     python train.py --data-dir data/books --ckpt-dir checkpoints/books --size tiny
 
-This is `clanker train`, with its flags in clanker/run_control/options.py. Its steps, under clanker/:
+This is `clanker train`. Its flags are in run_control/options.py, and its steps are, under clanker/:
 
-1. run_control/opening.py open_run         resolve the recipe, get the checkpoint and the data
+1. run_control/opening.py  open_run         resolve the recipe, get the checkpoint and the data
 2. training/assembly.py    run_session      build the model and optimizer, and restore their state
 3. training/session.py     Session.train    the loop: step, save, validate, decide whether to stop
 4. training/ending.py      Ending.conclude  finish the last save and upload, say what to type next
