@@ -65,19 +65,22 @@ class Syncs(TorchDispatchMode):
         self.count += name in SYNCING or any(
             isinstance(index, Tensor) and index.dtype == torch.bool for index in indexes
         )
-        return func(*args, **kwargs or {})
+        result = func(*args, **kwargs or {})
+        if name == "rand":  # a sequence's generator is the host's, beside a card too
+            vars(result)["is_on_host"] = True
+        return result
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         def counted(method: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
             def call(tensor: Tensor) -> Any:
                 is_ours = _get_current_dispatch_mode() is not None  # and not the interpreter's
-                self.count += is_ours and not hasattr(tensor, "is_copied_to_host")
+                self.count += is_ours and not hasattr(tensor, "is_on_host")
                 with _disable_current_modes():
                     result = method(tensor)
                 if isinstance(result, Tensor):
                     result = result.detach()
-                    vars(result)["is_copied_to_host"] = True
+                    vars(result)["is_on_host"] = True
                 return result
 
             return call

@@ -78,6 +78,7 @@ def test_the_gpu_benchmark_times_every_stage_and_the_baseline_with_few_packages(
         (lambda x: (x * 2).sum(), 0),
         (lambda x: x.cpu().numpy(), 1),
         (lambda x: x.tolist(), 1),
+        (lambda x: torch.rand(2, generator=torch.Generator()).numpy(), 0),
         (lambda x: x[x > 1], 1),
         (lambda x: int(x.sum()) + bool(x.any()), 2),
     ],
