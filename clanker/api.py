@@ -62,12 +62,13 @@ class LanguageModel:
     ) -> str:
         """The assistant's answer. A message is `{"role": "user", "content": "..."}`."""
         request = self._model.answer(messages, max_new_tokens, stop=_listed(stop))
-        return self._run([request], sampling)[0].text
+        options = self._model.chat_defaults(checked(SamplingOptions, sampling))
+        return self._model.generator([request]).run([request], options)[0].text
 
     def infill(self, templates: Sequence[str], **sampling: Any) -> list[str]:
         """Each text with its gaps filled. `<|mask:8|>` is a gap of eight tokens."""
         requests = [self._model.template(text) for text in _listed(templates)]
-        return [self._model.tokenizer.decode(each.ids) for each in self._run(requests, sampling)]
+        return [each.whole_text for each in self._run(requests, sampling)]
 
     def logits(self, ids: Sequence[int]) -> torch.Tensor:
         """Each id's row predicts the next token or, if attention looks both ways, its own."""
@@ -92,10 +93,18 @@ def _listed(texts: Sequence[str]) -> Sequence[str]:
 
 
 def load(
-    model: str | os.PathLike[str], *, device: str | None = None, compile: bool | None = None
+    model: str | os.PathLike[str],
+    *,
+    device: str | None = None,
+    compile: bool | None = None,
+    parent: str | os.PathLike[str] | None = None,
 ) -> LanguageModel:
-    """`model` is a run, a checkpoint, an export or a Hub id. A GPU compiles decoding by default."""
-    return LanguageModel(LoadedModel(open_model(os.fspath(model)), device, compile))
+    """`model` is a run, a checkpoint, an export or a Hub id. A GPU compiles decoding by default.
+
+    `parent` says where an adapter's parent is, if that is not where the adapter says.
+    """
+    files = open_model(os.fspath(model)).with_parent_at(os.fspath(parent) if parent else None)
+    return LanguageModel(LoadedModel(files, device, compile))
 
 
 def prepare(out_dir: str | os.PathLike[str], **options: Any) -> Path:

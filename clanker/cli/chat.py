@@ -11,7 +11,12 @@ from clanker.cli.live_text import live_text
 from clanker.cli.subcommand import command_of
 from clanker.console.log import log, printable
 from clanker.data.messages import Message
-from clanker.inference.options import DEFAULT_ANSWER_TOKENS, DeviceOptions, SamplingOptions
+from clanker.inference.options import (
+    DEFAULT_ANSWER_TOKENS,
+    DeviceOptions,
+    ParentOptions,
+    SamplingOptions,
+)
 from clanker.options import COUNT, option
 
 if TYPE_CHECKING:
@@ -31,22 +36,28 @@ class ChatOptions:
 @command_of(
     ChatOptions,
     SamplingOptions,
+    ParentOptions,
     DeviceOptions,
     arguments="MODEL",
     example="clanker chat checkpoints/smol",
 )
 def command(
-    name: str, options: ChatOptions, sampling: SamplingOptions, device: DeviceOptions
+    name: str,
+    options: ChatOptions,
+    sampling: SamplingOptions,
+    parent: ParentOptions,
+    device: DeviceOptions,
 ) -> None:
     """Talk to a model, a message a line. /new starts over, and /exit or Ctrl-D ends."""
     from clanker.model_loading.files import open_model
 
-    files = open_model(name)
+    files = open_model(name).with_parent_at(parent.parent)
 
     from clanker.inference.loaded_model import LoadedModel
 
     model = LoadedModel(files, device.device, device.compiled)
     model.require_chat()
+    sampling = model.chat_defaults(sampling)
     generator, limit = model.generator(), options.max_new_tokens
     generator.sampling(sampling)  # a strategy that it lacks is refused before the first message
     if sampling.seed is None:

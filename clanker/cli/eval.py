@@ -3,22 +3,29 @@
 from clanker.cli.subcommand import OutputOptions, command_of, print_json
 from clanker.console.log import printable
 from clanker.evaluation.options import EvalOptions
-from clanker.inference.options import DeviceOptions
+from clanker.inference.options import DeviceOptions, ParentOptions
 
 
 @command_of(
     EvalOptions,
+    ParentOptions,
     DeviceOptions,
     OutputOptions,
     arguments="MODEL",
     example="clanker eval checkpoints/08b --seq-len 2048",
 )
-def command(name: str, options: EvalOptions, device: DeviceOptions, output: OutputOptions) -> None:
+def command(
+    name: str,
+    options: EvalOptions,
+    parent: ParentOptions,
+    device: DeviceOptions,
+    output: OutputOptions,
+) -> None:
     """Score a model. MODEL is a run, a checkpoint, an export or a Hub id."""
     from clanker.model_loading.files import open_model
 
     options.check()
-    files = open_model(name)
+    files = open_model(name).with_parent_at(parent.parent)
     files.warn_if_interim()
     from clanker.evaluation.command import evaluate
     from clanker.inference.loaded_model import LoadedModel

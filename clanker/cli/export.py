@@ -7,6 +7,7 @@ import click
 
 from clanker.cli.subcommand import command_of
 from clanker.console.log import printable
+from clanker.inference.options import ParentOptions
 from clanker.options import PATH, option
 
 
@@ -19,13 +20,16 @@ class ExportOptions:
 
 
 @command_of(
-    ExportOptions, arguments="MODEL", example="clanker export checkpoints/08b --out my-model"
+    ExportOptions,
+    ParentOptions,
+    arguments="MODEL",
+    example="clanker export checkpoints/08b --out my-model",
 )
-def command(name: str, options: ExportOptions) -> None:
+def command(name: str, options: ExportOptions, parent: ParentOptions) -> None:
     """Write a model in a format that other programs load."""
     from clanker.model_loading.files import open_model
 
-    model = open_model(name)
+    model = open_model(name).with_parent_at(parent.parent)
     model.warn_if_interim()
     if options.format == "gguf":
         from clanker.export.gguf import write_gguf

@@ -8,7 +8,12 @@ from clanker.cli.live_text import live_text
 from clanker.cli.subcommand import OutputOptions, command_of, print_json
 from clanker.console.log import printable
 from clanker.errors import UsageError
-from clanker.inference.options import DEFAULT_NEW_TOKENS, DeviceOptions, SamplingOptions
+from clanker.inference.options import (
+    DEFAULT_NEW_TOKENS,
+    DeviceOptions,
+    ParentOptions,
+    SamplingOptions,
+)
 from clanker.options import COUNT, Lines, flag, option
 from clanker.serialization.tables import Table
 from clanker.serialization.text_files import decode
@@ -48,6 +53,7 @@ class PromptOptions:
 @command_of(
     PromptOptions,
     SamplingOptions,
+    ParentOptions,
     DeviceOptions,
     OutputOptions,
     arguments="MODEL",
@@ -57,6 +63,7 @@ def command(
     name: str,
     options: PromptOptions,
     sampling: SamplingOptions,
+    parent: ParentOptions,
     device: DeviceOptions,
     output: OutputOptions,
 ) -> None:
@@ -65,18 +72,19 @@ def command(
 
     if options.infill and (options.chat or options.stop):
         raise UsageError("--infill keeps a text's length, so it excludes --chat and --stop.")
-    files, prompts = open_model(name), read_prompts(options)
+    files, prompts = open_model(name).with_parent_at(parent.parent), read_prompts(options)
 
     from clanker.inference.loaded_model import LoadedModel
 
     model = LoadedModel(files, device.device, device.compiled)
+    sampling = model.chat_defaults(sampling) if options.chat else sampling
     asked = [(prompt, number) for prompt in prompts for number in range(options.samples)]
     requests = [_request(model, prompt, number, options) for prompt, number in asked]
     generator = model.generator(requests, options.context)
     with live_text(sys.stdout.isatty() and not output.json, new_only=bool(options.chat)) as watch:
         generations = generator.run(requests, sampling, watch)
     records = [
-        _record(model, prompt, generation, options)
+        _record(prompt, generation, options)
         for (prompt, _), generation in zip(asked, generations, strict=True)
     ]
     if output.json:
@@ -95,13 +103,11 @@ def _request(model: "LoadedModel", prompt: str, number: int, options: PromptOpti
     return model.continuation(prompt, *limits)
 
 
-def _record(
-    model: "LoadedModel", prompt: str, generation: "Generation", options: PromptOptions
-) -> Table:
+def _record(prompt: str, generation: "Generation", options: PromptOptions) -> Table:
     """With --chat it holds the conversation too, so that prep can read it as one."""
     record: Table = {"prompt": prompt, "text": prompt + generation.text}
     if options.infill:
-        record["text"] = model.tokenizer.decode(generation.ids)
+        record["text"] = generation.whole_text
     elif options.chat:
         turns = {"user": prompt, "assistant": generation.text}
         messages = [{"role": role, "content": content} for role, content in turns.items()]

@@ -2,7 +2,7 @@
 
 from clanker.cli.subcommand import command_of
 from clanker.errors import import_extra
-from clanker.inference.options import DeviceOptions, SamplingOptions
+from clanker.inference.options import DeviceOptions, ParentOptions, SamplingOptions
 from clanker.serving.options import CapacityOptions, ListenOptions
 
 
@@ -10,6 +10,7 @@ from clanker.serving.options import CapacityOptions, ListenOptions
     ListenOptions,
     CapacityOptions,
     SamplingOptions,
+    ParentOptions,
     DeviceOptions,
     arguments="MODEL",
     example="clanker serve checkpoints/smol --port 8000",
@@ -19,6 +20,7 @@ def command(
     options: ListenOptions,
     capacity: CapacityOptions,
     sampling: SamplingOptions,
+    parent: ParentOptions,
     device: DeviceOptions,
 ) -> None:
     """Serve a model with OpenAI's protocol. The sampling options are the requests' defaults."""
@@ -30,5 +32,6 @@ def command(
         from clanker.inference.loaded_model import LoadedModel
         from clanker.serving.service import Service
 
-        model = LoadedModel(open_model(name), device.device, device.compiled)
+        files = open_model(name).with_parent_at(parent.parent)
+        model = LoadedModel(files, device.device, device.compiled)
         server.serve(Service(model, sampling, capacity), listener, options.api_key)

@@ -4,7 +4,7 @@ This module imports no library, since a laptop that has only Modal reads meta.js
 """
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +45,10 @@ class ChatFormat:
             return None
         tokens = _named_tokens(_read_table(folder / _TOKENS_FILE)) | _named_tokens(config)
         return cls(template, tokens.pop("eos_token", None), tokens.pop("bos_token", None), tokens)
+
+    def after_start_token(self, token: str) -> "ChatFormat":
+        """The same format, with `token` before each conversation."""
+        return replace(self, template="{{ bos_token }}" + self.template, bos_token=token)
 
     def to_bytes(self) -> bytes:
         """The content of CHAT_FILE."""

@@ -49,6 +49,7 @@ class DataMeta:
     pins: dict[str, str]  # for each source, its Hub revision or its content's digest
     summary: Table = field(default_factory=dict)
     chat: ChatFormat | None = None  # as in CHAT_FILE. A rebuild takes it from here
+    start_id: int | None = None  # the first token of each document of plain text
 
     @property
     def conversations(self) -> int:

@@ -6,7 +6,7 @@ This is a file format. A new flag changes nothing here until a field, with a def
 from dataclasses import dataclass
 
 DEFAULT_SCALE = 4.0
-CURRENT_RULES = 2
+CURRENT_RULES = 3
 
 
 def token_bytes(vocab_size: int) -> int:
@@ -37,6 +37,11 @@ class StoredOptions:
     @property
     def uses_legacy_rules(self) -> bool:
         return self.rules is None
+
+    @property
+    def uses_start_token(self) -> bool:
+        """Whether a document begins with its tokenizer's start token, where there is one."""
+        return (self.rules or 0) >= 3
 
     @property
     def text_fields(self) -> tuple[str, ...]:

@@ -67,7 +67,7 @@ class Tokenizer:
             return cls(path.read_bytes().decode("utf-8-sig", errors="replace"), str(path))
 
     def encode(self, text: str) -> list[int]:
-        """No end-of-text is added. Half a surrogate pair is read as U+FFFD."""
+        """No start token or end-of-text is added. Half a surrogate pair is read as U+FFFD."""
         text = whole_characters(text)
         return self.spell_out(self._backend.encode(text, add_special_tokens=False).ids)
 
@@ -97,6 +97,12 @@ class Tokenizer:
         backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
         backend.encode_special_tokens = True
         return backend
+
+    @cached_property
+    def start_id(self) -> int | None:
+        """The token that it puts before a text in `transformers`. Those that we train have none."""
+        encoding = self._backend.encode("a", add_special_tokens=True)
+        return encoding.ids[0] if encoding.sequence_ids[:2] == [None, 0] else None
 
     @cached_property
     def unknown_id(self) -> int | None:

@@ -6,7 +6,7 @@ objective too. So any two models of one kind and one tokenizer meet the very sam
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -55,6 +55,7 @@ class EvalSet:
         seed: int = _MASK_SEED,
     ) -> "EvalSet":
         """Documents are cut into spans. If there are too many, evenly spaced ones are taken."""
+        documents = replace(documents, scored=objective.tensors_of(documents)[2].numpy())
         lengths = cut_spans(torch.from_numpy(documents.lengths), seq_len).numpy()
         starts = lengths.cumsum() - lengths
         if not (has_scored := np.logical_or.reduceat(documents.scored, starts)).any():

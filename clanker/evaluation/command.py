@@ -105,7 +105,8 @@ def _bound(model: LoadedModel, options: EvalOptions) -> tuple[Table, str]:
     other = LoadedModel(open_model(options.against), model.network.head.device.type)
     other.files.warn_if_interim()
     same_tokens = model.files.shares_tokenizer(other.files.tokenizer_file)
-    their_text = text if same_tokens else chosen_text(other, options)
+    same_rows = same_tokens and model.start_id == other.start_id
+    their_text = text if same_rows else chosen_text(other, options)
     theirs = eval_set_for(other, their_text.rows, eval_set.seq_len, most)
     their_losses = theirs.losses(other.network, other.kernels)
     their_bound = theirs.bound(their_losses, their_text.byte_lengths)
@@ -117,7 +118,8 @@ def _bound(model: LoadedModel, options: EvalOptions) -> tuple[Table, str]:
         bound.nelbo - their_bound.nelbo,
         math.hypot(bound.stderr, their_bound.stderr),
     )
-    if theirs.repeats == eval_set.repeats:  # span by span, which takes the text's own noise out
+    if same_rows and theirs.repeats == eval_set.repeats:
+        # Span by span, which takes the text's own noise out.
         differences = eval_set.span_bounds(losses) - theirs.span_bounds(their_losses)
         difference, stderr = eval_set.mean_and_stderr(differences)
     table |= {"difference": difference, "difference_stderr": stderr}

@@ -57,7 +57,7 @@ class DiffusionLM(LM):
                 ids = self._chat_ids(context), encode(answer)
             else:  # a trailing space is left to the answer's first token
                 stripped = context.rstrip(" ")
-                ids = encode(stripped), encode(context[len(stripped) :] + answer)
+                ids = self.model.start + encode(stripped), encode(context[len(stripped) :] + answer)
             results.append((log_likelihood(self.model, *ids), is_greedy(self.model, *ids)))
         return results
 
@@ -92,9 +92,9 @@ class DiffusionLM(LM):
         )
 
     def _document_log_likelihood(self, ids: list[int]) -> float:
-        model, rows = self.model, Rows.of_documents([np.array(ids)])
+        model, rows = self.model, Rows.of_documents([np.array(self.model.start + ids)])
         draws = 1 if model.kind.has_causal_mode else _ROLLING_DRAWS
-        eval_set = eval_set_for(model, rows, None, draws * len(ids))
+        eval_set = eval_set_for(model, rows, None, draws * len(rows.tokens))
         losses = eval_set.losses(model.network, model.kernels)
         bound = eval_set.bound(losses, np.ones(model.tokenizer.vocab_size))
         return -len(ids) * (bound.nelbo if bound.causal_nll is None else bound.causal_nll)

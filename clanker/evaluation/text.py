@@ -31,7 +31,7 @@ class Text:
         tokenizer, parts = model.tokenizer, []
         for document in documents:
             if isinstance(document, str):
-                ids = tokenizer.encode(document)
+                ids = model.start + tokenizer.encode(document)
                 scored = [True] * (len(ids) + 1)
             else:
                 ids, scored = model.require_chat().encode(document.messages)
@@ -49,13 +49,25 @@ class Text:
         stream, theirs = folder.stream("val"), Tokenizer.load(folder.tokenizer_file)
         rows = stream.read(0, len(stream))
         if model.files.shares_tokenizer(folder.tokenizer_file):
+            if folder.meta.start_id != model.start_id:
+                documents = stream.scored_documents()
+                rows = Rows.join(_restarted(each, folder, model) for each in documents)
             return cls(rows, folder.byte_lengths(theirs), folder)
         if not rows.scored.all():
             raise UsageError(
                 f"{folder.path} holds conversations in the tokens of another model than "
                 f"{model.files.name}. Give their file with --text instead."
             )
-        return cls.of_documents(model, [theirs.decode(ids[:-1]) for ids in stream.documents()])
+        first = int(folder.meta.start_id is not None)
+        return cls.of_documents(model, [theirs.decode(ids[first:-1]) for ids in stream.documents()])
+
+
+def _restarted(document: Rows, folder: DataFolder, model: LoadedModel) -> Rows:
+    """Plain text with the model's start token, if it has one, in place of the folder's."""
+    if not document.scored.all():
+        return document
+    text = document.tokens[int(folder.meta.start_id is not None) :]
+    return Rows.of_documents([np.array([*model.start, *text])])
 
 
 def chosen_text(model: LoadedModel, options: EvalOptions) -> Text:

@@ -10,7 +10,7 @@ import torch
 
 from clanker.data.tokenizer import Tokenizer
 from clanker.errors import UsageError
-from clanker.inference.options import SamplingOptions
+from clanker.inference.options import DEFAULT_TEMPERATURE, DEFAULT_TOP_P, SamplingOptions
 from clanker.model import Answer, Decoder, Decoding, Objective, Runner, Sampling, Task
 from clanker.recipe.objectives import Kind
 from clanker.serialization.hashes import derive_seed
@@ -34,6 +34,7 @@ class Request:
     stop_texts: tuple[str, ...] = ()
     number: int = 0  # among the samples of one prompt; each has its own draws
     healing: Healing | None = None
+    hidden: int = 0  # tokens before the user's own text: 1 for a start token that we added
 
     @property
     def length(self) -> int:
@@ -66,6 +67,11 @@ class Generation(Task):
         return self._state.tokens.tolist()
 
     @property
+    def whole_text(self) -> str:
+        """The given text and the new."""
+        return self._tokenizer.decode(self.ids[self.request.hidden :])
+
+    @property
     def stopped_by(self) -> int | None:
         return self._state.stopped_by
 
@@ -87,7 +93,7 @@ class Generation(Task):
 
     def draft(self, *, new_only: bool = False) -> str:
         """The text so far, with its holes shown up to the last token that is filled in."""
-        start = self._start if new_only else 0
+        start = self._start if new_only else self.request.hidden
         pairs = zip(self._state.masked[start:].tolist(), self.ids[start:], strict=True)
         return "".join(
             _HOLE * len(list(run)) if masked else self._tokenizer.decode([id_ for _, id_ in run])
@@ -178,8 +184,8 @@ class Generator:
             block_len=options.block_len,
             steps=options.steps,
             threshold=options.threshold,
-            temperature=options.temperature,
+            temperature=DEFAULT_TEMPERATURE if options.temperature is None else options.temperature,
             top_k=options.top_k,
-            top_p=options.top_p,
+            top_p=DEFAULT_TOP_P if options.top_p is None else options.top_p,
             cache=not options.no_cache,
         )

@@ -3,6 +3,7 @@
 import operator
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -16,9 +17,12 @@ from clanker.devices.kernel_choice import inference_kernels
 from clanker.devices.probe import inference_device
 from clanker.errors import UsageError
 from clanker.inference.generation import Generator, Healing, Request
+from clanker.inference.options import SamplingOptions
 from clanker.model import Batch, Network, Runner, Spans, is_adapter_weight
 from clanker.model_loading.files import ModelFiles
+from clanker.model_loading.generation_config import sampling_in, stop_ids_in, unsupported_in
 from clanker.model_loading.loading import load_adapter, load_weights, network_config
+from clanker.options import flag_name
 from clanker.recipe.objectives import objective_of
 
 GAP = re.compile(r"<\|mask(?::([1-9]\d{0,5}))?\|>")
@@ -42,10 +46,14 @@ class LoadedModel:
             if is_adapter_weight(name):  # once, rather than in every pass
                 weight.data = weight.data.to(self.kernels.dtype)
         learns_edges = bool(files.recipe and files.recipe.learns_edges)
+        self.start_id = files.provenance.start_id if files.provenance else tokenizer.start_id
+        self.start = [] if self.start_id is None else [self.start_id]  # what precedes a text
+        self.generation = files.generation()
         self.objective = objective_of(
-            files.stage, tokenizer.mask_id, tokenizer.eot_id, learns_edges
+            files.stage, tokenizer.mask_id, tokenizer.eot_id, learns_edges, self.start_id
         )
         self._healings: dict[str, Healing] = {}
+        self._said: set[str] = set()
 
     def continuation(
         self,
@@ -53,15 +61,38 @@ class LoadedModel:
         new_tokens: int,
         number: int = 0,
         stop: Sequence[str] = (),
+        *,
+        heal: bool = True,
     ) -> Request:
-        """A prompt of ids is taken as it is."""
+        """A text follows the model's start token. A prompt of ids is taken as it is."""
         if new_tokens < 1:
             raise UsageError(f"max_new_tokens must be 1 or more, not {new_tokens}.")
         if "" in stop:
             raise UsageError("A stop text must not be empty.")
-        ids, healing = self._healed(prompt) if isinstance(prompt, str) else (list(prompt), None)
-        stop_ids = stop_ids_of(self.chat_format, self.tokenizer)
-        return Request((ids, new_tokens), stop_ids, tuple(stop), number, healing)
+        if not isinstance(prompt, str):
+            return Request((list(prompt), new_tokens), self.stop_ids, tuple(stop), number)
+        ids, healing = self._healed(prompt) if heal else (self.tokenizer.encode(prompt), None)
+        parts = (self.start + ids, new_tokens)
+        return Request(parts, self.stop_ids, tuple(stop), number, healing, len(self.start))
+
+    @cached_property
+    def stop_ids(self) -> frozenset[int]:
+        return stop_ids_of(self.chat_format, self.tokenizer).union(stop_ids_in(self.generation))
+
+    def chat_defaults(self, options: SamplingOptions) -> SamplingOptions:
+        """`options`, with the model's own sampling settings for those that are not given."""
+        own = sampling_in(self.generation)
+        if own := {name: value for name, value in own.items() if getattr(options, name) is None}:
+            flags = (f"{flag_name(name)} {value:g}" for name, value in own.items())
+            self._say_once(f"Sampling with the model's own settings: {', '.join(flags)}.")
+        if unused := unsupported_in(self.generation):
+            self._say_once(f"Of the model's own settings, we do not apply {', '.join(unused)}.")
+        return replace(options, **own)
+
+    def _say_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            log.info("%s", message)
 
     def answer(
         self, messages: Sequence[Any], new_tokens: int, number: int = 0, stop: Sequence[str] = ()
@@ -84,11 +115,13 @@ class LoadedModel:
         pieces = GAP.split(text)
         if len(pieces) == 1:
             raise UsageError("The text has no gap. Mark one as <|mask:8|>, for eight tokens.")
-        parts: list[list[int] | int] = []
+        parts: list[list[int] | int] = [self.start]
         for before, length in zip(pieces[::2], pieces[1::2], strict=False):
             # A trailing space is left to the gap's first token.
             parts += [self.tokenizer.encode(before.removesuffix(" ")), int(length or 1)]
-        return Request([*parts, self.tokenizer.encode(pieces[-1])], number=number)
+        return Request(
+            [*parts, self.tokenizer.encode(pieces[-1])], number=number, hidden=len(self.start)
+        )
 
     def logits(self, ids: Sequence[int]) -> torch.Tensor:
         """[len(ids), vocab_size], on the host."""

@@ -9,6 +9,9 @@ from clanker.recipe.objectives import STRATEGIES
 
 DEFAULT_NEW_TOKENS = 128
 DEFAULT_ANSWER_TOKENS = 512
+DEFAULT_TEMPERATURE = 0.8
+DEFAULT_TOP_P = 0.95
+_OWN = "a parent's own in chat and serve"
 _SHARE = FiniteRange(0, 1, min_open=True)
 
 
@@ -35,15 +38,32 @@ class SamplingOptions:
     threshold: float = option(
         "The confidence above which tokens are unmasked.", _SHARE, default=0.9
     )
-    temperature: float = option("0 takes the likeliest token.", FiniteRange(min=0), default=0.8)
-    top_k: int | None = option("Draw from this many likeliest tokens.", COUNT, if_unset="all")
-    top_p: float = option(
-        "Draw from the likeliest tokens that make up this share.", _SHARE, default=0.95
+    temperature: float | None = option(
+        "0 takes the likeliest token.",
+        FiniteRange(min=0),
+        if_unset=f"{DEFAULT_TEMPERATURE}; {_OWN}",
+    )
+    top_k: int | None = option(
+        "Draw from this many likeliest tokens.", COUNT, if_unset=f"all; {_OWN}"
+    )
+    top_p: float | None = option(
+        "Draw from the likeliest tokens that make up this share.",
+        _SHARE,
+        if_unset=f"{DEFAULT_TOP_P}; {_OWN}",
     )
     seed: int | None = option(
         "Seed of the draws.", WholeNumber(0, 2**63 - 1), if_unset="0; random in chat and serve"
     )
     no_cache: bool | None = flag("Run the whole text at every step: exact, and slower.")
+
+
+@dataclass(frozen=True)
+class ParentOptions:
+    parent: str | None = option(
+        "Where an adapter's parent is: a folder or a Hub id. Its hash must match.",
+        if_unset="where the adapter says",
+        metavar="PLACE",
+    )
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from clanker.data.chat_format import CHAT_SOURCE_FILES
 from clanker.data.folder import TOKENIZER_FILE
 from clanker.errors import DamagedError, UsageError
 from clanker.hub_client.downloads import download_model
+from clanker.model_loading.generation_config import GENERATION_FILE, read_generation
 from clanker.model_loading.hf_config import CONFIG_FILE, Provenance, read_config
 from clanker.recipe.files import read_recipe
 from clanker.recipe.schema import Recipe, Shape, Stage
@@ -22,6 +23,7 @@ from clanker.run_folder.metrics import of_kind, read_metrics
 from clanker.run_folder.records import Parent
 from clanker.run_folder.run import METRICS_FILE, RunFolder
 from clanker.serialization.hashes import sha256_of_file, sha256_of_table
+from clanker.serialization.tables import Table
 
 if TYPE_CHECKING:
     from clanker.data.tokenizer import Tokenizer
@@ -30,9 +32,13 @@ INDEX_FILE = "model.safetensors.index.json"
 ADAPTER_FILES = "adapter-*.safetensors"
 CARD_FILE = "README.md"
 _HUB_FILES = [
-    *(CONFIG_FILE, CARD_FILE, TOKENIZER_FILE, *CHAT_SOURCE_FILES),
+    *(CONFIG_FILE, GENERATION_FILE, CARD_FILE, TOKENIZER_FILE, *CHAT_SOURCE_FILES),
     *(INDEX_FILE, "model.safetensors", "model-*.safetensors", ADAPTER_FILES),
 ]
+_PARENT_ADVICE = (
+    "Say where its parent is with --parent PLACE. A run remembers the place if it is resumed once "
+    "with --init-from PLACE."
+)
 _MOST_ADDED = 2  # end-of-text and the mask
 _LICENSE = re.compile(r"\A---\s*\n(?:(?!---).*\n)*?license: *['\"]?([\w.-]+)")
 
@@ -49,6 +55,7 @@ class ModelFiles:
     data_dir: Path | None = None
     adapter_files: tuple[Path, ...] = ()
     revision: str | None = None  # of a model from the Hub
+    parent_place: str | None = None  # where the user says that an adapter's parent is
 
     @property
     def tokenizer_file(self) -> Path:
@@ -74,22 +81,44 @@ class ModelFiles:
         """Whether its run is still to move on to the objective that it is meant for."""
         return self.recipe is not None and self.recipe.is_interim(self.stage.objective)
 
+    def start_id(self) -> int | None:
+        """The token before its prompts. A run that was begun without it goes on without it."""
+        return self.provenance.start_id if self.provenance else self.load_tokenizer().start_id
+
+    def generation(self) -> Table:
+        """Its stop ids and sampling settings. A run has its parent's."""
+        if self.provenance and not (self.folder / GENERATION_FILE).exists():
+            return (self.provenance.parent and self.provenance.parent.generation) or {}
+        return read_generation(self.folder)
+
+    def with_parent_at(self, place: str | None) -> "ModelFiles":
+        if place is None:
+            return self
+        if self.weight_files or self.provenance is None:
+            raise UsageError(f"{self.name} has all its weights, so it takes no --parent.")
+        return replace(self, parent_place=place)
+
     def base(self) -> "ModelFiles":
         """The model that has all the weights but the adapter's."""
         if self.weight_files:
             return self
         assert self.provenance and self.provenance.init_from and self.provenance.parent
-        return open_parent(self.provenance.init_from, self.provenance.parent)
+        place = self.parent_place or self.provenance.init_from
+        return open_parent(place, self.provenance.parent, _PARENT_ADVICE)
+
+    def base_sha256(self) -> str:
+        digests = [sha256_of_file(path) for path in self.base().weight_files]
+        return sha256_of_table({"files": digests})
 
     def as_parent(self) -> Parent:
-        digests = [sha256_of_file(path) for path in self.base().weight_files]
         license = (
             self.provenance.parent.license if self.provenance and self.provenance.parent else None
         )
         if (card := self.folder / CARD_FILE).is_file():
             found = _LICENSE.match(card.read_text("utf-8", "replace"))
             license = found[1] if found else license
-        return Parent(self.context, sha256_of_table({"files": digests}), self.revision, license)
+        generation = self.generation() or None
+        return Parent(self.context, self.base_sha256(), self.revision, license, generation)
 
     def load_tokenizer(self) -> "Tokenizer":
         """Refuses a tokenizer that is not the one that the weights were trained with."""
@@ -165,15 +194,17 @@ def pin_model_name(name: str) -> str:
     return name if is_hub_id(name) else str(find_path(name).absolute())
 
 
-def open_parent(name: str, parent: Parent) -> ModelFiles:
-    """The very weights that a run started from."""
-    advice = "Put that model back there, or resume the run once with --init-from NEW_PLACE."
+def open_parent(name: str, parent: Parent, advice: str) -> ModelFiles:
+    """The very weights that a run started from, whatever they are called."""
     try:
         model = _open_revision_or_newest(name, parent.revision)
     except UsageError as error:
         raise UsageError(f"The parent of this model cannot be opened. {error} {advice}") from None
-    if model.as_parent().sha256 != parent.sha256:
-        raise UsageError(f"{name} no longer has the weights that this model began from. {advice}")
+    if model.base_sha256() != parent.sha256:
+        raise UsageError(
+            f"{name} is another model than the parent, or no longer has the weights that this "
+            f"model began from. {advice}"
+        )
     return model
 
 
@@ -248,6 +279,7 @@ def from_checkpoint(checkpoint: Checkpoint) -> ModelFiles:
         val_nelbo=scores.get("val_nelbo"),
         val_bits_per_byte=scores.get("val_bits_per_byte"),
         reach=read_reach(run.path, record.weights_sha256),
+        start_id=record.run.start_id,
     )
     stage = recipe.stage_before(record.progress)
     if stage.objective != record.objective:  # one step crossed the whole of a short stage

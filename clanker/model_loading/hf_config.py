@@ -43,6 +43,7 @@ class Provenance:
     reach: int | None = None
     parent: Parent | None = None
     vocabulary_sha256: str | None = None
+    start_id: int | None = None
 
 
 def make_config(

@@ -69,7 +69,9 @@ class Encoder:
         *,
         fast: bool = True,
         skip_bad: bool = False,
+        start_token: bool = False,
     ) -> None:
+        self.start_id = tokenizer.start_id if start_token else None
         self.tokenizer, self._chat, self._skip_bad = tokenizer, chat, skip_bad
         self._is_control = np.zeros(tokenizer.vocab_size, bool)
         self._is_control[list(tokenizer.control_ids)] = True
@@ -84,13 +86,14 @@ class Encoder:
         encoded, counts = self._encode_pieces(list(itertools.chain(*pieces))), map(len, pieces)
         chats = self._encode_conversations([d for d in documents if isinstance(d, Conversation)])
         end = np.array([self.tokenizer.eot_id], np.uint32)
+        start = [] if self.start_id is None else [np.array([self.start_id], np.uint32)]
         arrays, lengths, total = [end[:0]], [], 0
         scored_from: dict[int, list[bool]] = {}  # each conversation's flags, by its first token
         for document in documents:
             if isinstance(document, str):
-                parts = list(itertools.islice(encoded, next(counts)))
+                parts = [*start, *itertools.islice(encoded, next(counts))]
             elif isinstance(document, np.ndarray):
-                parts = [document]
+                parts = [document] if document[0] == self.start_id else [*start, document]
             elif chat := next(chats):
                 parts, scored_from[total] = [np.array(chat[0], np.uint32)], [*chat[1], False]
             else:
@@ -99,8 +102,8 @@ class Encoder:
             lengths.append(sum(map(len, parts)) + 1)
             total += lengths[-1]
         scored = np.ones(total, bool)
-        for start, flags in scored_from.items():
-            scored[start : start + len(flags)] = flags
+        for first, flags in scored_from.items():
+            scored[first : first + len(flags)] = flags
         rows = Rows(np.concatenate(arrays), np.array(lengths, np.int64), scored)
         return Encoded(rows, len(documents) - len(lengths))
 

@@ -69,8 +69,10 @@ def first_pass(
         findings |= _losses(tokenizer, _texts(seen), _texts(validation))
     if for_chat and chat is None:
         tokenizer, chat = _with_default_template(tokenizer), CHATML
+        if options.uses_start_token and tokenizer.start_id is not None:
+            chat = chat.after_start_token(tokenizer.decode([tokenizer.start_id]))
     chat = _write_tokenizer(workspace, tokenizer, chat)
-    encoder = Encoder(tokenizer, chat, fast=workspace.state.fast, skip_bad=bool(options.skip_bad))
+    encoder = workspace.encoder(tokenizer, chat)
     skipped += Counter({REFUSED: _write_validation(workspace, encoder, validation)})
     workspace.save(holdout=holdout, skipped=dict(skipped), chat=chat, findings=findings)
     return encoder

@@ -19,7 +19,7 @@ from clanker.data.stored_options import StoredOptions, token_bytes
 from clanker.data.tokenizer import Tokenizer
 from clanker.errors import DamagedError, UsageError
 from clanker.prep import specs
-from clanker.prep.encoder import Encoder, EncodersDifferError, NoChatFormatError
+from clanker.prep.encoder import EncodersDifferError, NoChatFormatError
 from clanker.prep.first_pass import first_pass
 from clanker.prep.mixture import Mixture
 from clanker.prep.preview import stored_previews
@@ -167,9 +167,7 @@ def _build(workspace: Workspace, job: PrepJob) -> None:
     else:
         assert tokenizer is not None
         show_findings(workspace.state.findings)
-        encoder = Encoder(
-            tokenizer, chat, fast=workspace.state.fast, skip_bad=bool(options.skip_bad)
-        )
+        encoder = workspace.encoder(tokenizer, chat)
     mixture = Mixture(sources, options, workspace.state.places)
     workers = job.workers or os.cpu_count() or 1
     remainder = write_shards(mixture, workspace, encoder, workers, job.deadline)
@@ -225,6 +223,7 @@ def write_meta(
         key=specs.data_key(state.options, state.pins),
         pins=dict(sorted(state.pins.items())),
         chat=state.chat,
+        start_id=tokenizer.start_id if state.options.uses_start_token else None,
     )
     skipped = _skipped(state, remainder, sources)
     summary = summarize(DataFolder(workspace.path, meta), tokenizer, skipped, remainder)

@@ -77,6 +77,8 @@ def describe(folder: DataFolder) -> str:
         f"Document lengths in tokens: median {lengths['median']:,}, "
         f"90th percentile {lengths['p90']:,}, longest {lengths['longest']:,}.",
     ]
+    if meta.start_id is not None and meta.conversations < meta.documents:
+        lines.append("Each text begins with the tokenizer's start token, which is not scored.")
     if meta.conversations:
         lines.append(
             f"They include {counted(meta.conversations, 'conversation')}. Only the assistant's "

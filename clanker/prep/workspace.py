@@ -16,9 +16,11 @@ from clanker.data.folder import DATA_FORMAT, META_FILE, TOKENIZER_FILE, ShardRec
 from clanker.data.rows import Rows
 from clanker.data.shards import write_shard
 from clanker.data.stored_options import StoredOptions
+from clanker.data.tokenizer import Tokenizer
 from clanker.errors import DamagedError, UsageError
 from clanker.hub_client.downloads import download_folder
 from clanker.options import flag_name
+from clanker.prep.encoder import Encoder
 from clanker.prep.holdout import Holdout
 from clanker.prep.mixture import SourcePosition
 from clanker.prep.specs import STATE_FILE, data_key, is_hub
@@ -119,6 +121,16 @@ class Workspace:
         self.save(**settled)
         for path in self._our_files():
             path.unlink()
+
+    def encoder(self, tokenizer: Tokenizer, chat: ChatFormat | None) -> Encoder:
+        options = self.state.options
+        return Encoder(
+            tokenizer,
+            chat,
+            fast=self.state.fast,
+            skip_bad=bool(options.skip_bad),
+            start_token=options.uses_start_token,
+        )
 
     def remove_scratch(self) -> None:
         shutil.rmtree(self.scratch, ignore_errors=True)

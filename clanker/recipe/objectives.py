@@ -127,9 +127,15 @@ STRATEGIES = list(dict.fromkeys(name for kind in KINDS.values() for name in kind
 
 
 def objective_of(
-    stage: "Stage", mask_id: int, eot_id: int, learns_edges: bool = True
+    stage: "Stage",
+    mask_id: int,
+    eot_id: int,
+    learns_edges: bool = True,
+    start_id: int | None = None,
 ) -> "Objective":
-    return stage.kind.objective(stage, mask_id=mask_id, eot_id=eot_id, learns_edges=learns_edges)
+    return stage.kind.objective(
+        stage, mask_id=mask_id, eot_id=eot_id, learns_edges=learns_edges, start_id=start_id
+    )
 
 
 def _masking(stage: "Stage") -> "Masking":

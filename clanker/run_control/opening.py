@@ -14,7 +14,7 @@ from clanker.data.folder import DataFolder
 from clanker.devices.probe import choose_device
 from clanker.errors import UsageError
 from clanker.hub_mirror.history import History, open_history
-from clanker.model_loading.files import ModelFiles, open_model, open_parent, pin_model_name
+from clanker.model_loading.files import ModelFiles, open_model, pin_model_name
 from clanker.planning.dataset import long_document_warning
 from clanker.planning.estimate import MOST_PASSES, Machine, Plan
 from clanker.planning.measured import find_speed
@@ -27,6 +27,7 @@ from clanker.recipe.schema import Recipe
 from clanker.run_control.given_data import check_data
 from clanker.run_control.health import given_up_message
 from clanker.run_control.options import TrainOptions
+from clanker.run_control.parent import find_parent, start_id_of
 from clanker.run_control.request import DataEstimate, RunPlan, SessionRequest
 from clanker.run_control.spending import affordable_deadline
 from clanker.run_folder.checkpoint import Checkpoint
@@ -142,21 +143,9 @@ def _resolve(history: History, options: TrainOptions, ranks: int) -> RunPlan:
         return RunPlan(recipe, budget or default_budget, history, source)
     recipe = history.recipe()
     check_agrees(recipe, options.recipe)
-    if init_from and Path(init_from).name != Path(stored.init_from or "").name:
-        raise UsageError(
-            f"--init-from is {init_from}, but this run began from {stored.init_from or 'scratch'}. "
-            "Leave the option out to go on, or start another run."
-        )
     needs_parent = recipe.stores_parent_elsewhere or not history.newest
-    source = open_source(stored, init_from) if needs_parent else None
+    source = find_parent(stored, init_from, is_needed=needs_parent)
     return RunPlan(recipe, budget or stored.budget, history, source)
-
-
-def open_source(run: RunRecord, moved_to: str | None = None) -> ModelFiles | None:
-    """The model that a run began from, if any."""
-    if run.init_from and run.parent:
-        return open_parent(moved_to or run.init_from, run.parent)
-    return open_model(run.init_from) if run.init_from else None
 
 
 def _forecast(
@@ -207,6 +196,7 @@ def _new_run(request: SessionRequest, plan: RunPlan, data: DataFolder) -> tuple[
         budget=plan.budget,
         init_from=init_from and pin_model_name(init_from),
         parent=plan.source.as_parent() if plan.source else None,
+        start_id=start_id_of(plan, data),
     )
     return record, replace(plan.recipe, data=data.meta.options)
 

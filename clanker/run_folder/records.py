@@ -8,6 +8,7 @@ from clanker.data.folder import DataMeta
 from clanker.recipe.budget import Budget, BudgetSchedule, Counters
 from clanker.recipe.objectives import ObjectiveName
 from clanker.serialization.manifest import FileRecord
+from clanker.serialization.tables import Table
 
 RUN_FORMAT = 1
 MOST_RETRIES = 3  # after a divergence
@@ -28,6 +29,9 @@ class Parent:
     sha256: str  # of its weight files' digests
     revision: str | None = None  # on the Hub
     license: str | None = None
+    generation: Table | None = (
+        None  # its stop ids and sampling settings, as `transformers` has them
+    )
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,7 @@ class RunRecord:
     init_from: str | None = None
     parent: Parent | None = None  # what `init_from` named
     max_dollars: float | None = None
+    start_id: int | None = None  # the token that its prompts begin with
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,8 @@ def logprobs_of(model: LoadedModel, generation: Generation, *, top: int, echo: b
     ids = generation.ids
     if generation.stopped_by is not None:
         ids.append(generation.stopped_by)
-    first = 0 if echo else generation.request.given_tokens
+    hidden, given = generation.request.hidden, generation.request.given_tokens
+    first = hidden if echo else given
     decode, network = model.tokenizer.decode, model.network
     chosen: list[float | None] = []
     likeliest: list[dict[str, float] | None] = []
@@ -35,10 +36,10 @@ def logprobs_of(model: LoadedModel, generation: Generation, *, top: int, echo: b
                 {decode([id_]): value for id_, value in reversed(list(zip(*row, strict=True)))}
                 for row in zip(indices, values, strict=True)
             ]
-    if echo and generation.request.given_tokens:  # as OpenAI's, a prompt's first token has none
+    if echo and given > hidden:  # as OpenAI's, a prompt's first token has none
         chosen[0] = likeliest[0] = None
     tokens = [decode([id_]) for id_ in ids[first:]]
-    offsets = itertools.accumulate(map(len, tokens), initial=len(decode(ids[:first])))
+    offsets = itertools.accumulate(map(len, tokens), initial=len(decode(ids[hidden:first])))
     return {
         "tokens": tokens,
         "token_logprobs": chosen,

@@ -26,7 +26,7 @@ class Service:
         """`defaults` hold for whatever a request leaves out."""
         files = model.files
         self.name = files.provenance.name if files.provenance else files.name
-        self._model, self._defaults = model, defaults
+        self._model, self._defaults = model, model.chat_defaults(defaults)
         self._generator = model.generator(context=capacity.context)
         self.context = self._generator.context
         self._generator.sampling(defaults)  # a strategy that it lacks is refused at the start
@@ -55,8 +55,6 @@ class Service:
         except UsageError as error:
             raise ApiError(400, str(error), "prompt") from None
         texts = [p if isinstance(p, str) else model.tokenizer.decode(p) for p in prompts]
-        if body.logprobs is not None:  # the tokens that are scored are the prompt's own, unhealed
-            prompts = [model.tokenizer.encode(p) if isinstance(p, str) else p for p in prompts]
         requests = [self._request(each, body, _COMPLETION_TOKENS, "prompt") for each in prompts]
         choices = self._choices(requests, body, notify)
         if body.logprobs is not None:
@@ -66,7 +64,9 @@ class Service:
         return body, CompletionReply(self.name, choices, echoes)
 
     def _request(self, prompt: str | list[int], body: Body, default: int, param: str) -> Request:
-        request = self._model.continuation(prompt, 1, stop=body.stop_texts)
+        # The tokens that are scored are the prompt's own, unhealed.
+        heal = not isinstance(body, CompletionBody) or body.logprobs is None
+        request = self._model.continuation(prompt, 1, stop=body.stop_texts, heal=heal)
         if request.given_tokens > self.context:
             count = request.given_tokens
             message = f"The prompt has {count:,} tokens, and the limit is {self.context:,}."

@@ -44,7 +44,8 @@ def run_session(
     options, ranks, supervisor = context.options, context.ranks, context.supervisor
     supervisor.expect(START_UP, max(_START_UP_SECONDS, 10 * options.stall_seconds()))
     engine: Engine = build_engine(run, options, context.device_type, ranks)
-    batches = Batches(run.recipe, data.stream("train"), data.meta.mask_id, data.meta.eot_id)
+    ids = (data.meta.mask_id, data.meta.eot_id, data.meta.start_id)
+    batches = Batches(run.recipe, data.stream("train"), *ids)
     stack.callback(batches.close)
     rehearse(run, engine, batches, context)
     engine.synchronize()

@@ -19,8 +19,15 @@ from clanker.serialization.hashes import derive_seed
 
 
 class Batches:
-    def __init__(self, recipe: Recipe, stream: TokenStream, mask_id: int, eot_id: int) -> None:
-        self._recipe = recipe
+    def __init__(
+        self,
+        recipe: Recipe,
+        stream: TokenStream,
+        mask_id: int,
+        eot_id: int,
+        start_id: int | None = None,
+    ) -> None:
+        self._recipe, self._start_id = recipe, start_id
         self._stream, self._ids = stream, (mask_id, eot_id)
         lengths = {stage.row_len or 0 for stage in recipe.stages}
         self._long = {n: LongDocuments(stream, n) for n in lengths if n > recipe.seq_len}
@@ -48,7 +55,7 @@ class Batches:
         stream = self._stream if step % 2 else self._long.get(shape.row_len, self._stream)
         rows = Rows.join(read_row(stream, row, shape.row_len, seed) for row in numbers)
         generator = torch.Generator().manual_seed(derive_seed("masks", seed, step))
-        objective = objective_of(stage, *self._ids, bool(self._recipe.learns_edges))
+        objective = objective_of(stage, *self._ids, bool(self._recipe.learns_edges), self._start_id)
         span = shape.span if rows.scored.all() else shape.row_len  # an answer needs its prompt
         batch = objective.training_batch(rows, shape.row_len, span, generator)
         if stage.stretch > 1:

@@ -11,7 +11,8 @@ from clanker.hub_mirror.history import open_history
 from clanker.hub_mirror.options import NO_MIRROR, MirrorOptions
 from clanker.recipe.budget import BudgetSchedule, Counters
 from clanker.run_control.health import usual_loss
-from clanker.run_control.opening import OpenRun, open_source
+from clanker.run_control.opening import OpenRun
+from clanker.run_control.parent import find_parent
 from clanker.run_folder.checkpoint import Checkpoint
 from clanker.run_folder.records import CheckpointRecord, Rollback
 from clanker.training.engines.base import Engine
@@ -51,7 +52,7 @@ def roll_back(
         engine.load(good, None)
         saver.adopt(Checkpoint.commit(good.path, record))
     else:
-        engine.load(None, run.source or open_source(run.record))
+        engine.load(None, run.source or find_parent(run.record))
         saver.save(record)
         saver.wait()
     going_on = " Training resumes at half the learning rate, and skips the rows that caused it."

@@ -66,7 +66,8 @@ class Validator:
         starts = spans.lengths.cumsum() - spans.lengths
         prompts = []
         for start in starts[:: max(len(starts) // _PROMPTS, 1)][:_PROMPTS]:
-            length = int(np.argmax(spans.scored[start:])) or _PROMPT_TOKENS
+            given = int(np.argmax(spans.scored[start:]))  # of plain text, at most its start token
+            length = given if given > 1 else _PROMPT_TOKENS
             prompts.append(spans.tokens[start : start + length].tolist())
         objective, context = self._objective(stage), self._recipe.seq_len
         try:
@@ -88,7 +89,8 @@ class Validator:
         return Tokenizer.load(self._data.tokenizer_file)
 
     def _objective(self, stage: Stage) -> Objective:
-        return objective_of(stage, self._data.meta.mask_id, self._data.meta.eot_id)
+        meta = self._data.meta
+        return objective_of(stage, meta.mask_id, meta.eot_id, start_id=meta.start_id)
 
     def _eval_set(self, stage: Stage) -> EvalSet:
         if (objective := self._objective(stage)) not in self._eval_sets:

@@ -23,10 +23,6 @@ class Rows(Protocol):
     def scored(self) -> Any: ...
 
 
-def tensors_of(rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
-    return torch.as_tensor(rows.tokens), torch.as_tensor(rows.lengths), torch.as_tensor(rows.scored)
-
-
 @dataclass(frozen=True)
 class Scoring:
     """A batch for evaluation, and how its losses add up to each span's negative log-likelihood.
@@ -46,8 +42,17 @@ class Objective(ABC):
     mask_id: int
     eot_id: int
     learns_edges: bool = True  # whether training shows where documents begin and end
+    start_id: int | None = None  # a parent's start token, which is given and never predicted
 
     fewest_spans: ClassVar[int]  # that a score needs, to average the noise of its masks away
+
+    def tensors_of(self, rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
+        """The tokens, the documents' lengths, and which tokens are scored."""
+        tokens, lengths, scored = map(torch.as_tensor, (rows.tokens, rows.lengths, rows.scored))
+        if self.start_id is not None:
+            firsts = lengths.cumsum(0) - lengths
+            scored = scored.index_fill(0, firsts[tokens[firsts] == self.start_id], False)
+        return tokens, lengths, scored
 
     @abstractmethod
     def training_batch(

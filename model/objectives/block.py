@@ -21,7 +21,7 @@ from ..decode.causal import block_decoder, causal_decoder, speculative_decoder
 from ..decode.queries import Decoder
 from ..decode.sequence import Decoding, Sampling
 from ..masking import Masking, draw_masks, uniform
-from .base import Rows, Scoring, tensors_of
+from .base import Rows, Scoring
 from .causal import Causal
 
 _DRAFT_DECAY = 0.7  # a drafted token counts only if all before it were right
@@ -60,7 +60,7 @@ class BlockDiffusion(Causal):
         self, rows: Rows, row_len: int, span: int, generator: torch.Generator
     ) -> Batch:
         clean = super().training_batch(rows, row_len, span, generator)
-        tokens, lengths, scored = tensors_of(rows)
+        tokens, lengths, scored = self.tensors_of(rows)
         blocks = self._tile(tokens, scored, lengths, clean.spans, generator)
         # A row has no more noisy tokens than clean ones, so that a compiled shape holds them.
         in_row = Spans.of((blocks.starts // row_len).bincount()).positions

@@ -14,7 +14,7 @@ from ..batch import Batch, cut_spans
 from ..decode.causal import causal_decoder
 from ..decode.queries import Decoder
 from ..decode.sequence import Decoding, Sampling
-from .base import Objective, Rows, Scoring, tensors_of
+from .base import Objective, Rows, Scoring
 
 
 def causal_batch(
@@ -35,7 +35,7 @@ class Causal(Objective):
     def training_batch(
         self, rows: Rows, row_len: int, span: int, generator: torch.Generator
     ) -> Batch:
-        tokens, documents, scored = tensors_of(rows)
+        tokens, documents, scored = self.tensors_of(rows)
         if not self.learns_edges:
             return causal_batch(tokens, cut_spans(documents, span), documents, scored)
         ends = documents.cumsum(0)
@@ -54,7 +54,7 @@ class Causal(Objective):
 
         Returns the batch and, for each of its tokens, whether it is scored and its span's number.
         """
-        tokens, lengths, scored = tensors_of(spans)
+        tokens, lengths, scored = self.tensors_of(spans)
         in_span = Spans.of(lengths + 1).positions > 0
         joined = previous.repeat_interleave(lengths + 1).masked_scatter(in_span, tokens)
         scored = torch.zeros_like(in_span).masked_scatter(in_span, scored)

@@ -12,7 +12,7 @@ from ..decode.bidirectional import diffusion_decoder
 from ..decode.queries import Decoder
 from ..decode.sequence import Decoding, Sampling
 from ..masking import Masking, draw_masks, uniform
-from .base import Objective, Rows, Scoring, tensors_of
+from .base import Objective, Rows, Scoring
 
 _MOST_PADDING = 64  # what the sampler shows past the settled text: a block, and as much again
 _DOCUMENTS_PER_OPEN_END = 2  # of long ones. A short one always gets one
@@ -46,7 +46,7 @@ class Diffusion(Objective):
     def training_batch(
         self, rows: Rows, row_len: int, span: int, generator: torch.Generator
     ) -> Batch:
-        tokens, lengths, maskable = tensors_of(rows)
+        tokens, lengths, maskable = self.tensors_of(rows)
         if self.learns_edges:
             tokens, lengths, maskable = self._with_open_ends(rows, row_len, span, generator)
         lengths = cut_spans(lengths, span)
@@ -62,7 +62,7 @@ class Diffusion(Objective):
         their end. Past the end, they repeat their last token. That padding pushes as many tokens
         off the end of the row.
         """
-        tokens, lengths, scored = tensors_of(rows)
+        tokens, lengths, scored = self.tensors_of(rows)
         is_whole = tokens[lengths.cumsum(0) - 1] == self.eot_id
         if not is_whole.any():
             return tokens, lengths, scored
@@ -74,7 +74,9 @@ class Diffusion(Objective):
             tokens.split(sizes), scored.split(sizes), is_whole.tolist(), strict=True
         ):
             parts = (
-                _spans_of(ids, maskable, spacing, span, generator) if whole else [(ids, maskable)]
+                _spans_of(ids, maskable, spacing, span, self.start_id, generator)
+                if whole
+                else [(ids, maskable)]
             )
             for part_ids, part_maskable in parts:
                 if kept := min(len(part_ids), room):
@@ -87,7 +89,7 @@ class Diffusion(Objective):
         return torch.cat(all_ids), torch.tensor([len(x) for x in all_ids]), torch.cat(all_maskable)
 
     def scoring(self, spans: Rows, previous: Tensor, generator: torch.Generator) -> Scoring:
-        tokens, lengths, maskable = tensors_of(spans)
+        tokens, lengths, maskable = self.tensors_of(spans)
         batch = diffusion_batch(tokens, lengths, self.mask_id, Masking(), generator, maskable)
         span_of = torch.arange(len(lengths)).repeat_interleave(lengths)
         masked, counts = (span_of[x].bincount().double() for x in (batch.scored, maskable))
@@ -127,7 +129,12 @@ def _last_run(scored: Tensor) -> range:
 
 
 def _spans_of(
-    ids: Tensor, maskable: Tensor, spacing: float, span: int, generator: torch.Generator
+    ids: Tensor,
+    maskable: Tensor,
+    spacing: float,
+    span: int,
+    start_id: int | None,
+    generator: torch.Generator,
 ) -> list[tuple[Tensor, Tensor]]:
     """A whole document as spans. Each of its places, and of the padding's, is as likely an end."""
     spans = []
@@ -144,5 +151,6 @@ def _spans_of(
         if cut < run.stop and len(run) <= _MOST_PADDING:
             continue  # a short text is shown again from its start, rather than as a stub
         # The rest of an answer has lost its prompt, so it is not trained on.
-        ids, maskable = ids[cut:], maskable[cut:] & (run.start == 0)
+        is_text = run.start == 0 or (run.start == 1 and int(ids[0]) == start_id)
+        ids, maskable = ids[cut:], maskable[cut:] & is_text
     return [*spans, (ids, maskable & (torch.arange(len(ids)) < len(ids) - 1))]
