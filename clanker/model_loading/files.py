@@ -19,6 +19,7 @@ from clanker.recipe.schema import Recipe, Shape, Stage
 from clanker.run_folder.checkpoint import MANIFEST_FILE, RECIPE_FILE, WEIGHTS_PREFIX, Checkpoint
 from clanker.run_folder.lookup import find_path, is_hub_id, similar_runs
 from clanker.run_folder.measured_context import read_reach
+from clanker.run_folder.measured_speed import read_speed
 from clanker.run_folder.metrics import of_kind, read_metrics
 from clanker.run_folder.records import Parent
 from clanker.run_folder.run import METRICS_FILE, RunFolder
@@ -280,6 +281,7 @@ def from_checkpoint(checkpoint: Checkpoint) -> ModelFiles:
         val_bits_per_byte=scores.get("val_bits_per_byte"),
         reach=read_reach(run.path, record.weights_sha256),
         start_id=record.run.start_id,
+        speed=read_speed(run.path, record.weights_sha256),
     )
     stage = recipe.stage_before(record.progress)
     if stage.objective != record.objective:  # one step crossed the whole of a short stage

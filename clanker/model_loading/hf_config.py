@@ -8,6 +8,7 @@ from typing import Any
 
 from clanker.errors import DamagedError, UsageError
 from clanker.recipe.schema import Recipe, Shape, Stage
+from clanker.run_folder.measured_speed import Speed
 from clanker.run_folder.records import Parent
 from clanker.serialization.tables import Table, from_table, to_table
 
@@ -44,6 +45,7 @@ class Provenance:
     parent: Parent | None = None
     vocabulary_sha256: str | None = None
     start_id: int | None = None
+    speed: Speed | None = None
 
 
 def make_config(
