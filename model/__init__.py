@@ -11,13 +11,16 @@ from .decode.graphs import Graphs
 from .decode.queries import Answer, Decoder, Draw, Layout, Prefill, Query
 from .decode.runner import Runner, Task
 from .decode.sequence import Decoding, Sampling
+from .drafter.loss import Drafting, Reading, count_passes
+from .drafter.network import Drafter
 from .flash import has_flash_3, use_flash_3
 from .initialization import initialize, initialize_adapter, random_network
 from .kernels import Kernels
 from .masking import Masking
 from .network import Network, is_adapter_weight
-from .objectives.base import Objective, Scoring
+from .objectives.base import Objective, Scoring, Training
 from .objectives.block import BlockDiffusion
 from .objectives.causal import Causal, causal_batch
 from .objectives.diffusion import Diffusion, diffusion_batch
+from .objectives.draft import Draft, DraftBatch, Example
 from .rope import frequencies

@@ -60,8 +60,8 @@ class Block(nn.Module):
         """`x` is [tokens, d_model]. `gate` says which tokens go through the adapter."""
         x, layer = x.to(kernels.residual or x.dtype), self.self_attn
         x, q, k, v = kernels.fuse(_before_attention)(self, x, kernels.dtype, gate)
-        q = kernels.fuse(_normalize_and_rotate)(layer.q_norm, q, cos, sin)
-        k = kernels.fuse(_normalize_and_rotate)(layer.k_norm, k, cos, sin)
+        q = kernels.fuse(normalize_and_rotate)(layer.q_norm, q, cos, sin)
+        k = kernels.fuse(normalize_and_rotate)(layer.k_norm, k, cos, sin)
         attended = attend(q, k, v).flatten(1).contiguous()
         return kernels.fuse(_after_attention)(self, x, attended, kernels.dtype, gate)
 
@@ -70,7 +70,7 @@ def _before_attention(
     block: Block, x: Tensor, dtype: torch.dtype, gate: Gate
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The residual, and the queries, keys and values as [tokens, heads, head_dim]."""
-    layer, normed = block.self_attn, _normalize(block.input_layernorm, x).to(dtype)
+    layer, normed = block.self_attn, normalize(block.input_layernorm, x).to(dtype)
     q, k, v = (
         projection(normed, gate).unflatten(1, (-1, layer.head_dim))
         for projection in (layer.q_proj, layer.k_proj, layer.v_proj)
@@ -78,21 +78,21 @@ def _before_attention(
     return _PassThrough.apply(x) if x.requires_grad else x, q, k, v
 
 
-def _normalize_and_rotate(norm: nn.Module, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def normalize_and_rotate(norm: nn.Module, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Norm and RoPE. Compiled apart for q and k, since one graph would read both twice."""
-    return rotate(_normalize(norm, x), cos, sin).to(x.dtype)
+    return rotate(normalize(norm, x), cos, sin).to(x.dtype)
 
 
 def _after_attention(
     block: Block, x: Tensor, attended: Tensor, dtype: torch.dtype, gate: Gate
 ) -> Tensor:
     x = x + block.self_attn.o_proj(attended.to(dtype), gate)
-    mlp, normed = block.mlp, _normalize(block.post_attention_layernorm, x).to(dtype)
+    mlp, normed = block.mlp, normalize(block.post_attention_layernorm, x).to(dtype)
     gated = F.silu(mlp.gate_proj(normed, gate)) * mlp.up_proj(normed, gate)
     return x + mlp.down_proj(gated, gate)
 
 
-def _normalize(norm: nn.Module, x: Tensor) -> Tensor:
+def normalize(norm: nn.Module, x: Tensor) -> Tensor:
     """Apply a norm in fp32 at least, whatever the types of `x` and of its gain."""
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     if not isinstance(norm, nn.RMSNorm):

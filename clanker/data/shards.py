@@ -67,6 +67,13 @@ class Shard:
         with self.path.open("rb") as file:
             return ~self._scored(file, 0, int(ends[-1]))[ends - 1]
 
+    def is_unscored(self) -> np.ndarray:
+        """For each document, whether none of its tokens is scored."""
+        lengths = self.lengths()
+        with self.path.open("rb") as file:
+            scored = self._scored(file, 0, int(lengths.sum()))
+        return ~np.logical_or.reduceat(scored, lengths.cumsum() - lengths)
+
     def read(self, start: int, stop: int) -> Rows:
         first, last = np.searchsorted(self.block_starts, [start + 1, stop]).tolist()
         with self.path.open("rb") as file:

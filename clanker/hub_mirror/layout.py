@@ -27,7 +27,7 @@ DATA_PREFIX = f"{OURS}data/"
 PACKED_METRICS = "metrics.jsonl.gz"  # compressed files are stored as large ones, which can be freed
 STATE_FILE = re.compile(
     rf"{OURS}state/(?P<id>\d{{6,}}-[0-9a-f]{{8}})/"
-    r"((weights|optimizer)-\d+\.safetensors|(manifest|tokenizer|chat)\.json|recipe\.toml|metrics\.jsonl\.gz)"
+    r"((weights|optimizer|answers)-\d+\.safetensors|(manifest|tokenizer|chat)\.json|recipe\.toml|metrics\.jsonl\.gz)"
 )
 KEPT_MANIFEST = f"kept-{MANIFEST_FILE}"
 KEPT_FILE = re.compile(

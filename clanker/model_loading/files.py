@@ -14,8 +14,9 @@ from clanker.errors import DamagedError, UsageError
 from clanker.hub_client.downloads import download_model
 from clanker.model_loading.generation_config import GENERATION_FILE, read_generation
 from clanker.model_loading.hf_config import CONFIG_FILE, Provenance, read_config
+from clanker.model_loading.outline import outline_of_config, read_any_config
 from clanker.recipe.files import read_recipe
-from clanker.recipe.schema import Recipe, Shape, Stage
+from clanker.recipe.schema import ParentOutline, Recipe, Shape, Stage
 from clanker.run_folder.checkpoint import MANIFEST_FILE, RECIPE_FILE, WEIGHTS_PREFIX, Checkpoint
 from clanker.run_folder.lookup import find_path, is_hub_id, similar_runs
 from clanker.run_folder.measured_context import read_reach
@@ -34,7 +35,7 @@ ADAPTER_FILES = "adapter-*.safetensors"
 CARD_FILE = "README.md"
 _HUB_FILES = [
     *(CONFIG_FILE, GENERATION_FILE, CARD_FILE, TOKENIZER_FILE, *CHAT_SOURCE_FILES),
-    *(INDEX_FILE, "model.safetensors", "model-*.safetensors", ADAPTER_FILES),
+    *(INDEX_FILE, "model.safetensors", "model-*.safetensors", "model.safetensors-*", ADAPTER_FILES),
 ]
 _PARENT_ADVICE = (
     "Say where its parent is with --parent PLACE. A run remembers the place if it is resumed once "
@@ -56,6 +57,7 @@ class ModelFiles:
     data_dir: Path | None = None
     adapter_files: tuple[Path, ...] = ()
     revision: str | None = None  # of a model from the Hub
+    any_architecture: bool = False  # if so, `shape` may be only the nearest of ours
     parent_place: str | None = None  # where the user says that an adapter's parent is
 
     @property
@@ -111,6 +113,16 @@ class ModelFiles:
         digests = [sha256_of_file(path) for path in self.base().weight_files]
         return sha256_of_table({"files": digests})
 
+    @property
+    def outline(self) -> ParentOutline:
+        """Of a drafter's parent, whatever its architecture."""
+        if not (self.folder / CONFIG_FILE).exists():
+            base = self.base()
+            eos_id = base.load_tokenizer().eot_id
+            return ParentOutline.of(self.shape, base.vocabulary_rows(), eos_id=eos_id)
+        tensors = [shape for path in self.weight_files for shape in tensor_shapes(path).values()]
+        return outline_of_config(self.folder / CONFIG_FILE, self.shape, tensors)
+
     def as_parent(self) -> Parent:
         license = (
             self.provenance.parent.license if self.provenance and self.provenance.parent else None
@@ -119,7 +131,14 @@ class ModelFiles:
             found = _LICENSE.match(card.read_text("utf-8", "replace"))
             license = found[1] if found else license
         generation = self.generation() or None
-        return Parent(self.context, self.base_sha256(), self.revision, license, generation)
+        return Parent(
+            self.context,
+            self.base_sha256(),
+            self.revision,
+            license,
+            generation,
+            any_architecture=self.any_architecture or None,
+        )
 
     def load_tokenizer(self) -> "Tokenizer":
         """Refuses a tokenizer that is not the one that the weights were trained with."""
@@ -198,7 +217,7 @@ def pin_model_name(name: str) -> str:
 def open_parent(name: str, parent: Parent, advice: str) -> ModelFiles:
     """The very weights that a run started from, whatever they are called."""
     try:
-        model = _open_revision_or_newest(name, parent.revision)
+        model = _open_revision_or_newest(name, parent.revision, bool(parent.any_architecture))
     except UsageError as error:
         raise UsageError(f"The parent of this model cannot be opened. {error} {advice}") from None
     if model.base_sha256() != parent.sha256:
@@ -209,15 +228,18 @@ def open_parent(name: str, parent: Parent, advice: str) -> ModelFiles:
     return model
 
 
-def _open_revision_or_newest(name: str, revision: str | None) -> ModelFiles:
+def _open_revision_or_newest(name: str, revision: str | None, any_architecture: bool) -> ModelFiles:
     """A squash of a repo's history takes the revision away, and leaves the newest files."""
     if revision is not None:
         with suppress(UsageError):
-            return open_model(name, revision)
-    return open_model(name)
+            return open_model(name, revision, any_architecture)
+    return open_model(name, None, any_architecture)
 
 
-def open_model(name: str, revision: str | None = None) -> ModelFiles:
+def open_model(
+    name: str, revision: str | None = None, any_architecture: bool = False
+) -> ModelFiles:
+    """With `any_architecture`, a model from elsewhere is for `transformers` to run, not for us."""
     path = find_path(name)
     if is_hub_id(name):
         folder = Path(download_model(name, _HUB_FILES, revision))
@@ -226,7 +248,7 @@ def open_model(name: str, revision: str | None = None) -> ModelFiles:
                 f"{name} has no published weights. If it is a mirror, `clanker pull {name}` gets "
                 "its checkpoint."
             )
-        return replace(_from_export(folder, name), revision=folder.name)
+        return replace(_from_export(folder, name, any_architecture), revision=folder.name)
     if not path.is_dir():
         raise UsageError(
             f"There is no model folder {name}. Give a run, a checkpoint or an export."
@@ -237,7 +259,7 @@ def open_model(name: str, revision: str | None = None) -> ModelFiles:
         checkpoint.verify(weights_only=True)
         return from_checkpoint(checkpoint)
     if (path / CONFIG_FILE).exists():
-        return _from_export(path, name)
+        return _from_export(path, name, any_architecture)
     run = RunFolder(path)
     if (newest := run.newest_good(weights_only=True)) is None:
         cause = "no checkpoint that is whole" if run.record() else "no run, checkpoint or export"
@@ -245,15 +267,15 @@ def open_model(name: str, revision: str | None = None) -> ModelFiles:
     return from_checkpoint(newest)
 
 
-def open_without_weights(name: str) -> ModelFiles:
+def open_without_weights(name: str, any_architecture: bool = False) -> ModelFiles:
     """For its shape and its tokenizer. From the Hub, only those two small files are downloaded."""
     if not is_hub_id(name):
-        return open_model(name)
+        return open_model(name, None, any_architecture)
     folder = Path(download_model(name, [CONFIG_FILE, TOKENIZER_FILE]))
     for path in (folder / CONFIG_FILE, folder / TOKENIZER_FILE):
         if not path.exists():
             raise UsageError(f"{name} has no {path.name}.")
-    return ModelFiles(name, folder, (), *read_config(folder / CONFIG_FILE, name))
+    return ModelFiles(name, folder, (), *_read_config(folder, name, any_architecture))
 
 
 def from_checkpoint(checkpoint: Checkpoint) -> ModelFiles:
@@ -290,7 +312,7 @@ def from_checkpoint(checkpoint: Checkpoint) -> ModelFiles:
     context = recipe.context_seen(record.progress, longest)
     if current.parent and stage.kind.has_causal_mode:  # it still reads as far as its parent did
         inherited = current.parent.context
-        context = inherited if recipe.trains_noisy_only else max(context, inherited)
+        context = inherited if recipe.freezes_parent else max(context, inherited)
     saved = tuple(checkpoint.tensor_files(WEIGHTS_PREFIX))
     return ModelFiles(
         name=str(checkpoint.path),
@@ -305,8 +327,18 @@ def from_checkpoint(checkpoint: Checkpoint) -> ModelFiles:
     )
 
 
-def _from_export(folder: Path, name: str) -> ModelFiles:
-    shape, stage, context, provenance = read_config(folder / CONFIG_FILE, name)
+def _read_config(
+    folder: Path, name: str, any_architecture: bool
+) -> tuple[Shape, Stage, int, Provenance | None]:
+    path = folder / CONFIG_FILE
+    if not any_architecture or b'"clanker":' in path.read_bytes():
+        return read_config(path, name)
+    shape, context = read_any_config(path, name)
+    return shape, Stage(1.0, "causal"), context, None
+
+
+def _from_export(folder: Path, name: str, any_architecture: bool) -> ModelFiles:
+    shape, stage, context, provenance = _read_config(folder, name, any_architecture)
     weights = sorted(folder.glob("model*.safetensors"))
     if (folder / INDEX_FILE).exists():
         try:
@@ -322,5 +354,13 @@ def _from_export(folder: Path, name: str) -> ModelFiles:
         if not path.exists():
             raise DamagedError(f"{name} has no {path.name}.")
     return ModelFiles(
-        name, folder, tuple(weights), shape, stage, context, provenance, None, tuple(adapter)
+        name,
+        folder,
+        tuple(weights),
+        shape,
+        stage,
+        context,
+        provenance,
+        adapter_files=tuple(adapter),
+        any_architecture=any_architecture,
     )

@@ -6,7 +6,7 @@ from dataclasses import fields
 import torch
 from torch import Tensor
 
-from clanker.model import Network, NetworkConfig, is_adapter_weight
+from clanker.model import Drafter, Network, NetworkConfig, is_adapter_weight
 from clanker.model_loading.files import ModelFiles
 from clanker.recipe.schema import Recipe, Shape
 from clanker.run_folder.tensors import load_into, named_weights, read_tensors
@@ -22,6 +22,16 @@ def network_config(
     if recipe is not None:
         values |= {"adapter_rank": recipe.adapter_rank or 0, "frozen": recipe.freezes_parent}
     return NetworkConfig(vocab_size, mask_id, **values)
+
+
+def drafter_of(recipe: Recipe, device: torch.device) -> Drafter:
+    """With no weights yet."""
+    settings = recipe.drafter
+    assert settings is not None
+    config = network_config(recipe.model, settings.parent.vocab_size, settings.mask_token_id)
+    with torch.device("meta"):
+        drafter = Drafter(config, len(settings.target_layers))
+    return drafter.to_empty(device=device)
 
 
 def load_weights(network: Network, model: ModelFiles) -> None:

@@ -86,9 +86,24 @@ class Reporter:
         if self._on_step is not None and self._on_step(report) is False:
             self.stop_requested = True
 
+    def answers(self, counters: Counters, done: int, prompts: int, rate: float) -> None:
+        """After a step in which a drafter's parent answered prompts, at `rate` tokens a second."""
+        self._metrics.add("answers", counters.step, answers=done, tokens_per_second=rate)
+        self._first = (counters, 0.0)
+        what = f"{done:,} of {prompts:,} prompts" if done else "the held-out prompts"
+        log.info(
+            "step %d  the parent has answered %s  %s tok/s | %s",
+            *(counters.step, what, f"{rate:,.0f}", self._session_line()),
+        )
+
     def validation(self, step: int, values: dict[str, Any], samples: list[dict[str, str]]) -> None:
         self._trackers.add(self._metrics.add("validation", step, **values, samples=samples))
-        if "val_nelbo" in values:
+        if "val_tokens_per_pass" in values:
+            log.info(
+                "Step %d: %.2f tokens a pass on held-out prompts, with a draft loss of %.3f.",
+                *(step, values["val_tokens_per_pass"], values["val_draft_loss"]),
+            )
+        elif "val_nelbo" in values:
             bound = (values["val_nelbo"], values["val_stderr"], values["val_bits_per_byte"])
             log.info(
                 "Step %d: validation bound %.3f ± %.3f nats, %.3f bits per byte.", step, *bound

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from clanker.recipe.schema import Recipe, Shape, Stage
+from clanker.recipe.schema import ParentOutline, Recipe, Shape, Stage
 
 
 @dataclass(frozen=True)
@@ -13,6 +13,10 @@ class KnownParent:
     planned_context: int = 8192
     recipe: Recipe | None = None
     stage: Stage = Stage(until=1.0, objective="causal")
+
+    @property
+    def outline(self) -> ParentOutline:
+        return ParentOutline.of(self.shape, self.vocab_size)
 
 
 # From their configs, the better one first.

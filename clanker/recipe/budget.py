@@ -19,9 +19,15 @@ class Counters:
     tokens: int = 0
     seconds: float = 0.0  # wall time in training steps
     skipped_steps: int = 0
+    answer_steps: int | None = None  # a drafter's first steps, in which its parent answers prompts
+
+    @property
+    def training_steps(self) -> int:
+        return self.step - (self.answer_steps or 0)
 
     def spent(self, unit: Unit) -> float:
-        return {"hours": self.seconds / 3600, "tokens": self.tokens, "steps": self.step}[unit]
+        spent = {"hours": self.seconds / 3600, "tokens": self.tokens, "steps": self.training_steps}
+        return spent[unit]
 
 
 @dataclass(frozen=True)

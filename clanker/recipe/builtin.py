@@ -45,6 +45,8 @@ def builtin(name: str, size: str, d_model: int, start: Start = "scratch") -> Met
         return _plain(d_model)
     if name == "convert":
         return _convert()
+    if name == "draft":
+        return _draft(size == "tiny")
     default = _tiny(d_model) if size == "tiny" else _default(d_model)
     if name == "adapt":
         return _adapt(default, start)
@@ -171,6 +173,17 @@ def _convert() -> Method:
     )
     schedule = Schedule(0.03, decay_from=0.4, decay="linear", floor=0.0)
     return Method(optimizer, schedule, (stage,), adapter_rank=32)
+
+
+def _draft(on_cpu: bool) -> Method:
+    """On a CPU, Muon's products and a softmax over every token would each take most of a step."""
+    optimizer = replace(_PRETRAINED_OPTIMIZER, init="scaled", matrix_lr=1e-3, norm_lr=0.01)
+    stage = Stage(until=1.0, objective="draft", block_len=8, anchor_share=0.25, place_decay=4.0)
+    if on_cpu:
+        stage = replace(stage, block_len=5, place_decay=3.0, head_tokens=2048)
+    else:
+        optimizer = replace(optimizer, kind="muon", matrix_lr=0.004, momentum=0.95, norm_lr=3e-3)
+    return Method(optimizer, Schedule(0.02, decay_from=0.4, decay="linear", floor=0.0), (stage,))
 
 
 def _lowered(optimizer: Optimizer, factor: float) -> Optimizer:

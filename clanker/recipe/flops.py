@@ -14,6 +14,14 @@ def step_flops(recipe: Recipe, vocab_size: int, clean: Work, noisy: Work) -> flo
     shape = recipe.model
     blocks, head = shape.block_matrix_parameters(), vocab_size * shape.d_model
     attention = 2 * shape.n_layers * shape.n_heads * shape.head_dim
+    if drafter := recipe.drafter:
+        parent = drafter.parent
+        parent_scores = 2 * parent.n_layers * parent.d_model * clean.pairs
+        reading = 2 * (parent.active_parameters * clean.tokens + parent_scores)
+        keys = 2 * shape.n_layers * shape.n_kv_heads * shape.head_dim
+        context = (4 * len(drafter.target_layers) * shape.d_model + 6 * keys) * shape.d_model
+        drafting = 6 * (blocks * noisy.tokens + attention * noisy.pairs) + 4 * head * noisy.scored
+        return reading + context * clean.tokens + drafting
 
     def flops(work: Work, has_backward: bool) -> float:
         products, scores = blocks * work.tokens + head * work.scored, attention * work.pairs
@@ -27,6 +35,10 @@ def step_flops(recipe: Recipe, vocab_size: int, clean: Work, noisy: Work) -> flo
 
 def batch_flops(recipe: Recipe, vocab_size: int, batch: "Batch") -> float:
     clean, noisy = Work(len(batch.tokens), len(batch.scored), batch.spans.pairs()), Work()
+    if examples := getattr(batch, "examples", ()):
+        block_len, count = examples[0].weights.shape[1] + 1, sum(len(e.anchors) for e in examples)
+        pairs = block_len * sum(float(example.anchors.sum()) for example in examples)
+        noisy = Work(count * block_len, count * (block_len - 1), pairs)
     if (stream := batch.noisy) is not None:
         distilled = 0 if stream.distilled is None else len(stream.scored)
         noisy = Work(stream.tokens.numel(), len(stream.scored), stream.layout.pairs(), distilled)

@@ -8,11 +8,13 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
+from clanker.errors import UsageError
+
 if TYPE_CHECKING:
-    from clanker.model import Masking, Objective
+    from clanker.model import Draft, Masking, Objective, Training
     from clanker.recipe.schema import Stage
 
-ObjectiveName = Literal["causal", "diffusion", "block"]
+ObjectiveName = Literal["causal", "diffusion", "block", "draft"]
 _DENOISING = ("ancestral", "confidence", "threshold")
 
 
@@ -41,6 +43,9 @@ class Kind(ABC):
     @abstractmethod
     def objective(self, stage: "Stage", **shared: Any) -> "Objective":
         """`shared` holds the fields that every `Objective` has."""
+
+    def training(self, stage: "Stage", **shared: Any) -> "Training":
+        return self.objective(stage, **shared)
 
     @abstractmethod
     def work(self, stage: "Stage", span: float) -> tuple[Work, Work]:
@@ -118,10 +123,47 @@ class BlockKind(Kind):
         return 8 if stage.block_len is None else stage.block_len
 
 
+class DraftKind(Kind):
+    description = (
+        "A block-diffusion drafter in DFlash's form, trained with clankerDiffusion. It guesses its "
+        "parent's next tokens, and an engine checks them, so the text stays the parent's."
+    )
+    tags = ("dflash", "speculative-decoding", "block-diffusion")
+    score_name = "Draft loss"
+    denoises, has_causal_mode, fills_gaps = True, True, False
+    strategies = ("speculative", "causal")
+    default_strategies = ("speculative", "speculative")
+    gguf_architectures = ("dflash", "dflash")
+    own_settings = ("block_len", "anchor_share", "place_decay", "head_tokens")
+
+    def objective(self, stage: "Stage", **shared: Any) -> "Objective":
+        raise UsageError(
+            "A drafter is no language model: its text and its scores are its parent's. "
+            "`clanker eval --speed` measures what it gains."
+        )
+
+    def training(self, stage: "Stage", **shared: Any) -> "Draft":
+        from clanker.model import Draft
+
+        values: dict[str, Any] = {n: getattr(stage, n) for n in ("anchor_share", "place_decay")}
+        given = {name: value for name, value in values.items() if value is not None}
+        return Draft(block_len=self.block_len(stage), **given)
+
+    def work(self, stage: "Stage", span: float) -> tuple[Work, Work]:
+        """The parent's stream, and the drafter's blocks, if every token is scored."""
+        anchors, block_len = stage.anchor_share or 0.25, self.block_len(stage)
+        tokens = anchors * block_len
+        return Work(1, 1, span / 2), Work(tokens, tokens - anchors, tokens * span / 2)
+
+    def block_len(self, stage: "Stage") -> int:
+        return 8 if stage.block_len is None else stage.block_len
+
+
 KINDS: dict[ObjectiveName, Kind] = {
     "diffusion": DiffusionKind(),
     "causal": CausalKind(),
     "block": BlockKind(),
+    "draft": DraftKind(),
 }
 STRATEGIES = list(dict.fromkeys(name for kind in KINDS.values() for name in kind.strategies))
 

@@ -29,13 +29,18 @@ class RecipeOptions:
 
     size: str | None = option(f"The model: {', '.join(SIZES)}.", if_unset=DEFAULT_SIZE)
     recipe: str | None = option(
-        "default, blocks, causal or plain; with --init-from also convert or adapt. Or a TOML file "
-        "that changes any field.",
+        "default, blocks, causal or plain; with --init-from also draft, convert or adapt. Or a "
+        "TOML file that changes any field.",
         if_unset="default; adapt with --init-from",
         metavar="NAME_OR_TOML",
     )
     init_from: str | None = option(
         "Start from this model's weights and tokenizer.", metavar="MODEL"
+    )
+    answer_tokens: int | None = option(
+        "With --recipe draft, the most tokens in each of the parent's answers.",
+        COUNT,
+        if_unset="1024; 128 for tiny",
     )
     batch: int | None = option(
         "Rows per optimizer step, over all GPUs. A stage with longer rows takes fewer.",

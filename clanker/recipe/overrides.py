@@ -7,7 +7,7 @@ from typing import Any
 from clanker.data.stored_options import StoredOptions
 from clanker.errors import UsageError
 from clanker.recipe.files import parse_value
-from clanker.recipe.schema import Optimizer, Recipe, Schedule, Shape, Stage
+from clanker.recipe.schema import DrafterSettings, Optimizer, Recipe, Schedule, Shape, Stage
 from clanker.serialization.tables import Table, from_table, read_field, to_table
 
 _TABLES = {
@@ -15,6 +15,7 @@ _TABLES = {
     "optimizer": Optimizer,
     "schedule": Schedule,
     "data": StoredOptions,
+    "drafter": DrafterSettings,
     "stages": Stage,
 }
 

@@ -14,10 +14,11 @@ from clanker.data.stored_options import StoredOptions
 from clanker.errors import UsageError
 from clanker.options import flag_name, given
 from clanker.recipe.builtin import CONVERT_SEQ_LEN, NAMES, Start, builtin, with_context_extension
+from clanker.recipe.drafter import drafter_defaults
 from clanker.recipe.files import read_table
 from clanker.recipe.options import RecipeOptions
 from clanker.recipe.overrides import as_table, parse_overrides, with_stage_overrides
-from clanker.recipe.schema import Recipe, Shape, Stage
+from clanker.recipe.schema import ParentOutline, Recipe, Shape, Stage
 from clanker.recipe.validate import validate
 from clanker.serialization.tables import Table, flattened, from_table, to_table
 from clanker.sizes import DEFAULT_SIZE, Size, get_size
@@ -41,6 +42,10 @@ def chosen_size(options: RecipeOptions) -> str:
     return name
 
 
+def asks_for_drafter(options: RecipeOptions) -> bool:
+    return _asked_table(options).get("base") == "draft"
+
+
 def file_data(options: RecipeOptions) -> PrepOptions:
     """What a recipe file and --set say of the data."""
     table = _asked_table(options).get("data", {})
@@ -58,6 +63,8 @@ class Source(Protocol):
     def stage(self) -> Stage: ...
     @property
     def planned_context(self) -> int: ...
+    @property
+    def outline(self) -> ParentOutline: ...
 
 
 def new_recipe(options: RecipeOptions, *, ranks: int = 1, source: Source | None = None) -> Recipe:
@@ -70,11 +77,16 @@ def new_recipe(options: RecipeOptions, *, ranks: int = 1, source: Source | None 
 def _before_stage_overrides(options: RecipeOptions, ranks: int, source: Source | None) -> Recipe:
     asked = _asked_table(options)
     start: Start = "scratch"
-    if source is not None:
+    if asked.get("base") == "draft":
+        asked = _drafting(asked, source, ranks)
+    elif "drafter" in asked:
+        raise UsageError("--answer-tokens and the table [drafter] need --recipe draft.")
+    elif source is not None:
+        _refuse_drafter(source)
         asked, start = _inheriting(asked, source), "own" if source.recipe else "pretrained"
     recipe = from_table(Recipe, _merge(_defaults(asked, ranks, start), asked), _where(options))
     validate(recipe)
-    if recipe.freezes_parent:
+    if recipe.adapter_rank:
         _check_parent(source)
     if "stages" in asked or recipe.base == "plain" or recipe.freezes_parent:
         return recipe
@@ -98,6 +110,33 @@ def _inheriting(asked: Table, source: Source) -> Table:
         seq_len = min(seq_len, CONVERT_SEQ_LEN)
     inherited = {"base": "adapt", "size": size, "seq_len": min(seq_len, source.planned_context)}
     return _merge({**inherited, "model": to_table(source.shape)}, asked)
+
+
+def _drafting(asked: Table, source: Source | None, ranks: int) -> Table:
+    if source is None:
+        raise UsageError(
+            "A drafter is trained for one model, its parent. Name that with --init-from, such as "
+            "HuggingFaceTB/SmolLM2-1.7B-Instruct."
+        )
+    _refuse_drafter(source)
+    if not source.stage.kind.has_causal_mode:
+        raise UsageError(
+            "A drafter needs a parent that predicts the next token, and this one is bidirectional."
+        )
+    if "parent" in asked.get("drafter", {}):
+        asked = _merge(asked, {"drafter": {"parent": to_table(source.outline)}})
+    size = asked.get("size", "base")
+    seq_len = asked.get("seq_len") if type(asked.get("seq_len")) is int else None
+    on_cpu = not find_size(size).needs_gpu
+    defaults = drafter_defaults(source.outline, source.planned_context, seq_len, ranks, on_cpu)
+    return _merge({"size": size, **defaults}, asked)
+
+
+def _refuse_drafter(source: Source) -> None:
+    if source.recipe and source.recipe.drafter:
+        raise UsageError(
+            "--init-from names a drafter, which is no language model. Name its parent."
+        )
 
 
 def _check_parent(source: Source | None) -> None:
@@ -193,7 +232,8 @@ def _flag_table(options: RecipeOptions) -> Table:
     values = {name: value for name, value in given(options) if name not in not_fields}
     if "size" in values:
         find_size(values["size"])
-    for table, names in (("model", _SHAPE_FIELDS), ("optimizer", ["lr_scale"])):
+    tables = {"model": _SHAPE_FIELDS, "optimizer": ["lr_scale"], "drafter": ["answer_tokens"]}
+    for table, names in tables.items():
         if fields := {name: values.pop(name) for name in names if name in values}:
             values[table] = fields
     return values

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from clanker.data.stored_options import StoredOptions
 from clanker.recipe.objectives import KINDS, Kind, ObjectiveName
 
-RecipeName = Literal["default", "plain", "adapt", "blocks", "convert", "causal"]
+RecipeName = Literal["default", "plain", "adapt", "blocks", "convert", "causal", "draft"]
 
 _END_PADDING = 64  # the most that the diffusion objective adds to a document
 _SHORT_DOCUMENT = 128
@@ -111,6 +111,10 @@ class Stage:
     causal_weight: float | None = None
     draft_share: float | None = None
     distill: tuple[float, float] | None = None
+    # A drafter's own, beside `block_len`.
+    anchor_share: float | None = None
+    place_decay: float | None = None
+    head_tokens: int | None = None  # the loss covers only about so many of the commonest tokens
 
     @property
     def kind(self) -> Kind:
@@ -131,6 +135,45 @@ class StepShape:
 
 
 @dataclass(frozen=True)
+class ParentOutline:
+    """What a drafter's shape and its estimates follow from."""
+
+    model_type: str
+    d_model: int
+    n_layers: int
+    vocab_size: int
+    eos_id: int
+    parameters: int
+    active_parameters: int  # for one token, in a mixture of experts
+    cache_numbers: int  # keys and values for one token, if every layer had full attention
+
+    @classmethod
+    def of(cls, shape: Shape, vocab_size: int, **known: Any) -> "ParentOutline":
+        """Of a model that our own network expresses, but for what is `known` to differ."""
+        parameters = shape.parameters(vocab_size)
+        implied: dict[str, Any] = {
+            "model_type": "qwen3" if shape.qk_norm else "llama",
+            "eos_id": 0,
+            "parameters": parameters,
+            "active_parameters": parameters,
+            "cache_numbers": 2 * shape.n_layers * shape.n_kv_heads * shape.head_dim,
+        }
+        sizes = {"d_model": shape.d_model, "n_layers": shape.n_layers, "vocab_size": vocab_size}
+        return cls(**implied | sizes | known)
+
+
+@dataclass(frozen=True)
+class DrafterSettings:
+    target_layers: tuple[int, ...]  # the parent's, counted from 0, whose outputs the drafter reads
+    mask_token_id: int  # a row of the parent's embedding
+    answer_tokens: int  # the most in one of the parent's answers
+    answer_batch: int  # prompts in one step of answering, over all GPUs
+    answer_share: float  # the most of a budget in hours that answering takes
+    answer_passes: float  # a budget in steps or tokens reads the answers about so often
+    parent: ParentOutline
+
+
+@dataclass(frozen=True)
 class Recipe:
     size: str
     base: RecipeName
@@ -145,11 +188,12 @@ class Recipe:
     learns_edges: bool | None = None  # whether training shows where documents begin and end
     adapter_rank: int | None = None  # of the low-rank weights that only noisy blocks use
     narrow_residual: bool | None = None  # whether steps in bf16 keep the residual stream in bf16
+    drafter: DrafterSettings | None = None  # if given, `model` is the drafter's shape
 
     @property
     def freezes_parent(self) -> bool:
         """Whether the parent's weights get no gradient, and no optimizer state."""
-        return bool(self.adapter_rank)
+        return bool(self.adapter_rank or self.drafter)
 
     @property
     def trains_noisy_only(self) -> bool:
@@ -159,12 +203,14 @@ class Recipe:
     @property
     def stores_parent_elsewhere(self) -> bool:
         """Whether a checkpoint lacks the parent's weights, which are then read from the parent."""
-        return bool(self.adapter_rank)
+        return bool(self.adapter_rank or self.drafter)
 
     def adapter_parameters(self) -> int:
         return self.model.adapter_parameters(self.adapter_rank) if self.adapter_rank else 0
 
     def trainable_parameters(self, vocab_size: int) -> int:
+        if self.drafter:  # `fc` and its norm stand in for the embedding
+            return self.model.parameters(len(self.drafter.target_layers) * self.model.d_model + 1)
         base = 0 if self.freezes_parent else self.model.parameters(vocab_size)
         return base + self.adapter_parameters()
 

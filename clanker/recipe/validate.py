@@ -14,6 +14,7 @@ def validate(recipe: Recipe) -> None:
     ends = [stage.until for stage in recipe.stages]
     rising = all(before < after for before, after in zip([0, *ends], ends, strict=False))
     _require(rising and ends[-1:] == [1], f"the stages' `until` must rise to 1, and is {ends}")
+    _validate_drafter(recipe)
     for stage in recipe.stages:
         _validate_stage(stage, recipe.seq_len)
         _validate_own_settings(stage, recipe.step_shape(stage).span)
@@ -23,8 +24,43 @@ def validate(recipe: Recipe) -> None:
         )
         _require(
             not recipe.freezes_parent or stage.sharpen == 1,
-            "`sharpen` would change the parent, which is frozen while an adapter trains",
+            "`sharpen` would change the parent, which is frozen in this recipe",
         )
+
+
+def _validate_drafter(recipe: Recipe) -> None:
+    drafter, shape = recipe.drafter, recipe.model
+    _require(
+        all((stage.objective == "draft") == bool(drafter) for stage in recipe.stages),
+        "the draft objective belongs to every stage of --recipe draft, and to no other recipe",
+    )
+    if drafter is None:
+        return
+    parent, layers = drafter.parent, drafter.target_layers
+    _require_positive(drafter, "answer_tokens", "answer_batch", "answer_passes")
+    _require(0 < drafter.answer_share < 1, "answer_share must be above 0 and below 1")
+    _require(
+        drafter.answer_tokens <= recipe.seq_len * 7 // 8,
+        f"answers of {drafter.answer_tokens} tokens leave too little of a row of {recipe.seq_len} "
+        "for their prompts. Raise --seq-len, or lower --answer-tokens",
+    )
+    _require(shape.d_model == parent.d_model, f"a drafter has its parent's width, {parent.d_model}")
+    _require(
+        shape.qk_norm and shape.tie_embeddings and not recipe.adapter_rank,
+        "a drafter has qk_norm, its parent's embeddings and no adapter, as engines expect",
+    )
+    _require(
+        bool(layers) and list(layers) == sorted(set(layers) & set(range(parent.n_layers - 1))),
+        f"target_layers must rise within 0 to {parent.n_layers - 2}, not be {list(layers)}",
+    )
+    _require(
+        0 <= drafter.mask_token_id < parent.vocab_size,
+        f"mask_token_id must be from 0 to {parent.vocab_size - 1}",
+    )
+    for stage in recipe.stages:
+        _require_positive(stage, "anchor_share", "place_decay", "head_tokens")
+        _require((stage.anchor_share or 0) <= 1, "anchor_share must be 1 at most")
+        _require(stage.stretch == 1, "a drafter keeps its parent's positions, so stretch must be 1")
 
 
 def _validate_shape(shape: Shape) -> None:

@@ -22,7 +22,7 @@ from clanker.planning.render import short_form
 from clanker.recipe.budget import Budget, BudgetSchedule, Counters
 from clanker.recipe.files import encode_recipe
 from clanker.recipe.flops import state_bytes
-from clanker.recipe.resolve import check_agrees, find_size, new_recipe
+from clanker.recipe.resolve import asks_for_drafter, check_agrees, find_size, new_recipe
 from clanker.recipe.schema import Recipe
 from clanker.run_control.given_data import check_data
 from clanker.run_control.health import given_up_message
@@ -135,7 +135,9 @@ def _resolve(history: History, options: TrainOptions, ranks: int) -> RunPlan:
     """A new run takes its recipe from the options. A stored one must agree with them."""
     budget, init_from, stored = options.budget.chosen(), options.recipe.init_from, history.record
     if stored is None:
-        source = open_model(init_from) if init_from else None
+        source = (
+            open_model(init_from, None, asks_for_drafter(options.recipe)) if init_from else None
+        )
         recipe = new_recipe(options.recipe, ranks=ranks, source=source)
         if source and recipe.base == "adapt" and source.stage.kind.has_causal_mode:
             log.info("%s", _CONVERT_ADVICE)

@@ -18,6 +18,7 @@ MANIFEST_FILE = "manifest.json"
 RECIPE_FILE = "recipe.toml"
 WEIGHTS_PREFIX = "weights"
 OPTIMIZER_PREFIX = "optimizer"
+ANSWERS_PREFIX = "answers"  # a drafter's training data, which its parent wrote
 _UNFINISHED_MARKER = ".unfinished"
 
 
@@ -63,7 +64,9 @@ class Checkpoint:
 
 
 def without_optimizer(record: CheckpointRecord) -> CheckpointRecord:
-    files = {n: file for n, file in record.files.items() if not n.startswith(OPTIMIZER_PREFIX)}
+    """And without whatever else only training needs."""
+    prefixes = (OPTIMIZER_PREFIX, ANSWERS_PREFIX)
+    files = {name: file for name, file in record.files.items() if not name.startswith(prefixes)}
     return dataclasses.replace(record, files=files)
 
 

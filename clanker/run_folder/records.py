@@ -29,6 +29,7 @@ class Parent:
     sha256: str  # of its weight files' digests
     revision: str | None = None  # on the Hub
     license: str | None = None
+    any_architecture: bool | None = None  # whether `transformers` runs it, as for a drafter
     generation: Table | None = (
         None  # its stop ids and sampling settings, as `transformers` has them
     )

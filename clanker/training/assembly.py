@@ -2,14 +2,18 @@
 
 import math
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 
 from clanker.console.log import counted, format_duration, log
 from clanker.data.folder import DataFolder
+from clanker.model import Batch
 from clanker.monitoring.reporter import Reporter
 from clanker.monitoring.step_report import OnStep
 from clanker.monitoring.trackers import CLOSING_SECONDS
+from clanker.recipe.schema import Stage
 from clanker.run_control.opening import OpenRun
 from clanker.run_control.options import SessionOptions
 from clanker.system.processes import on_stop_signals
@@ -21,9 +25,11 @@ from clanker.training.ranks import Ranks
 from clanker.training.saver import Saver
 from clanker.training.session import LeaderServices, Session
 from clanker.training.supervisor import START_UP, Supervisor
-from clanker.training.validation import Validator
+from clanker.training.validation import Validation, Validator
 
 _START_UP_SECONDS = 3600.0  # to load, compile and rehearse
+
+Parts = tuple[Engine, Validation, Callable[..., Session]]
 
 
 @dataclass(frozen=True)
@@ -43,18 +49,17 @@ def run_session(
     """Returns why the loop stopped. `ending` is rank 0's, and `stack` closes after it has run."""
     options, ranks, supervisor = context.options, context.ranks, context.supervisor
     supervisor.expect(START_UP, max(_START_UP_SECONDS, 10 * options.stall_seconds()))
-    engine: Engine = build_engine(run, options, context.device_type, ranks)
     ids = (data.meta.mask_id, data.meta.eot_id, data.meta.start_id)
     batches = Batches(run.recipe, data.stream("train"), *ids)
     stack.callback(batches.close)
-    rehearse(run, engine, batches, context)
+    build = _drafter_parts if run.recipe.drafter else _language_model_parts
+    engine, validator, make_session = build(run, data, batches, context)
     engine.synchronize()
-    validator = Validator(engine, data, run.recipe, ranks)
     stack.enter_context(on_stop_signals(supervisor.time_box.on_signal))
     leader = _leader_services(run, data, context, engine, ending, stack) if ending else None
     # A callback may take as long as it likes, within the time box.
     stall_seconds = math.inf if context.on_step else options.stall_seconds(engine.is_compiled)
-    session = Session(
+    session = make_session(
         run, options, engine, batches, validator, supervisor, stall_seconds, ranks, leader
     )
     try:
@@ -62,6 +67,27 @@ def run_session(
     finally:
         if leader:
             leader.reporter.close_display()
+
+
+def _language_model_parts(
+    run: OpenRun, data: DataFolder, batches: Batches, context: SessionContext
+) -> Parts:
+    engine = build_engine(run, context.options, context.device_type, context.ranks)
+    rehearse(run, engine, lambda stage: batches.draw(stage, 0, 0), context)
+    return engine, Validator(engine, data, run.recipe, context.ranks), Session
+
+
+def _drafter_parts(
+    run: OpenRun, data: DataFolder, batches: Batches, context: SessionContext
+) -> Parts:
+    from clanker.training.drafting.engine import build_draft_engine
+    from clanker.training.drafting.session import DraftSession, longest_batch
+    from clanker.training.drafting.validation import DraftValidator
+
+    engine = build_draft_engine(run, context.options, context.device_type, context.ranks)
+    rehearse(run, engine, partial(longest_batch, run.recipe), context)
+    validator = DraftValidator(engine, run.recipe, context.ranks)
+    return engine, validator, partial(DraftSession, data=data)
 
 
 def _leader_services(
@@ -96,13 +122,15 @@ def _leader_services(
     return LeaderServices(saver, reporter, uploader, ending_seconds)
 
 
-def rehearse(run: OpenRun, engine: Engine, batches: Batches, context: SessionContext) -> None:
+def rehearse(
+    run: OpenRun, engine: Engine, batch_of: Callable[[Stage], Batch], context: SessionContext
+) -> None:
     """Try the shape of every stage still to come, so that none fails hours from now."""
     progress = run.budget_schedule.progress(run.counters)
     ahead = [stage for stage in run.recipe.stages if stage.until > progress]
     for shape, stage in {run.recipe.step_shape(stage): stage for stage in ahead}.items():
         began = time.monotonic()
-        fit = engine.rehearse(batches.draw(stage, 0, 0), shape)
+        fit = engine.rehearse(batch_of(stage), shape)
         if context.device_type == "cpu" and shape == run.recipe.step_shape(ahead[0]):
             estimate = (time.monotonic() - began) * shape.rows / fit.rows / 2
             context.supervisor.time_box.note_step(estimate, shape)

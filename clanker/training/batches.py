@@ -13,7 +13,6 @@ from clanker.data.row_order import read_row
 from clanker.data.rows import Rows
 from clanker.data.shards import TokenStream
 from clanker.model import Batch, stretch_positions
-from clanker.recipe.objectives import objective_of
 from clanker.recipe.schema import Recipe, Stage
 from clanker.serialization.hashes import derive_seed
 
@@ -27,8 +26,14 @@ class Batches:
         eot_id: int,
         start_id: int | None = None,
     ) -> None:
-        self._recipe, self._start_id = recipe, start_id
-        self._stream, self._ids = stream, (mask_id, eot_id)
+        self._recipe, self._stream = recipe, stream
+        edges = bool(recipe.learns_edges)
+        self._shared = {
+            "mask_id": mask_id,
+            "eot_id": eot_id,
+            "learns_edges": edges,
+            "start_id": start_id,
+        }
         lengths = {stage.row_len or 0 for stage in recipe.stages}
         self._long = {n: LongDocuments(stream, n) for n in lengths if n > recipe.seq_len}
         self._pool = ThreadPoolExecutor(1, "prefetch")
@@ -44,6 +49,10 @@ class Batches:
         self._ahead = key, self._pool.submit(self.draw, *key)
         return batch
 
+    def read_from(self, stream: TokenStream) -> None:
+        """For a drafter, whose text exists only once its parent has answered."""
+        self._stream, self._long, self._ahead = stream, {}, None
+
     def close(self) -> None:
         self._pool.shutdown()
 
@@ -55,7 +64,7 @@ class Batches:
         stream = self._stream if step % 2 else self._long.get(shape.row_len, self._stream)
         rows = Rows.join(read_row(stream, row, shape.row_len, seed) for row in numbers)
         generator = torch.Generator().manual_seed(derive_seed("masks", seed, step))
-        objective = objective_of(stage, *self._ids, bool(self._recipe.learns_edges), self._start_id)
+        objective = stage.kind.training(stage, **self._shared)
         span = shape.span if rows.scored.all() else shape.row_len  # an answer needs its prompt
         batch = objective.training_batch(rows, shape.row_len, span, generator)
         if stage.stretch > 1:

@@ -26,7 +26,7 @@ from clanker.training.ranks import Ranks
 from clanker.training.rollback import roll_back
 from clanker.training.saver import Saver
 from clanker.training.supervisor import Supervisor
-from clanker.training.validation import Validator
+from clanker.training.validation import Validation
 
 MOST_SKIPPED_IN_A_ROW = 10
 _MOST_CHECK_BATCHES = 30
@@ -50,7 +50,7 @@ class Session:
     options: SessionOptions
     engine: Engine
     batches: Batches
-    validator: Validator
+    validator: Validation
     supervisor: Supervisor
     stall_seconds: float
     ranks: Ranks
@@ -116,7 +116,9 @@ class Session:
         self._expect(f"Step {counters.step + 1}", slow=not self._has_stepped)
         batch = self.batches.get(stage, counters.step, counters.rows)
         self._is_consistent, self._has_stepped = False, True
-        outcome = self.engine.step(batch, shape, lr_scale, counters.step - counters.skipped_steps)
+        outcome = self.engine.step(
+            batch, shape, lr_scale, counters.training_steps - counters.skipped_steps
+        )
         losses, durations = self.ranks.gather([outcome.loss, self.supervisor.clock() - began]).T
         seconds = max(float(durations.min()), 1e-6)  # the others may have waited for a paused rank
         self.time_box.note_step(seconds, shape)

@@ -2,7 +2,7 @@
 
 import time
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ from clanker.inference.options import SamplingOptions
 from clanker.model import Objective
 from clanker.recipe.objectives import objective_of
 from clanker.recipe.schema import Recipe, Stage
-from clanker.training.engines.base import Engine
+from clanker.training.engines.base import LanguageModelEngine
 from clanker.training.ranks import Ranks
 
 _SPANS = 64
@@ -28,8 +28,18 @@ _PROMPT_TOKENS = 12
 _SAMPLE_TOKENS = 32
 
 
+class Validation(Protocol):
+    tokens: int  # about how many it reads
+    seconds: float | None  # that it last took
+
+    def measure(self, stage: Stage) -> dict[str, Any] | None: ...
+    def samples(self, stage: Stage) -> list[dict[str, str]]: ...
+
+
 class Validator:
-    def __init__(self, engine: Engine, data: DataFolder, recipe: Recipe, ranks: Ranks) -> None:
+    def __init__(
+        self, engine: LanguageModelEngine, data: DataFolder, recipe: Recipe, ranks: Ranks
+    ) -> None:
         self._engine, self._data, self._recipe, self._ranks = engine, data, recipe, ranks
         self._eval_sets: dict[Objective, EvalSet] = {}
         self.tokens = max(_SPANS * recipe.seq_len, _FEWEST_TOKENS)

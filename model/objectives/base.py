@@ -37,8 +37,18 @@ class Scoring:
     mask_rates: Tensor | None = None  # [spans], where one rate explains much of a span's loss
 
 
+class Training(ABC):
+    """The part of an objective that a step needs. A drafter, which writes no text, has no more."""
+
+    @abstractmethod
+    def training_batch(
+        self, rows: Rows, row_len: int, span: int, generator: torch.Generator
+    ) -> Batch:
+        """A whole step's batch. No span is longer than `span` or crosses the end of a row."""
+
+
 @dataclass(frozen=True, kw_only=True)
-class Objective(ABC):
+class Objective(Training):
     mask_id: int
     eot_id: int
     learns_edges: bool = True  # whether training shows where documents begin and end
@@ -53,12 +63,6 @@ class Objective(ABC):
             firsts = lengths.cumsum(0) - lengths
             scored = scored.index_fill(0, firsts[tokens[firsts] == self.start_id], False)
         return tokens, lengths, scored
-
-    @abstractmethod
-    def training_batch(
-        self, rows: Rows, row_len: int, span: int, generator: torch.Generator
-    ) -> Batch:
-        """A whole step's batch. No span is longer than `span` or crosses the end of a row."""
 
     @abstractmethod
     def scoring(self, spans: Rows, previous: Tensor, generator: torch.Generator) -> Scoring:

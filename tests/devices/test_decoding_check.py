@@ -27,7 +27,7 @@ def as_it_is(function):
 
 
 def wrong(function):
-    if function.__name__ == "_normalize_and_rotate":
+    if function.__name__ == "normalize_and_rotate":
         return lambda norm, x, cos, sin: function(norm, x, cos, -sin)
     return function
 

@@ -73,6 +73,10 @@ class Engine(Protocol):
     def sharpen(self, factor: float) -> None:
         """Multiply every attention logit, in the weights."""
 
+
+class LanguageModelEngine(Engine, Protocol):
+    """What validation also needs of a language model's engine. A drafter has its own validation."""
+
     def validate(self, batch: Batch) -> np.ndarray:
         """The cross-entropy at each scored position, and 0 where it is another rank's share."""
 

@@ -1,12 +1,7 @@
-"""The `Engine` on PyTorch: one optimizer step, however many micro-batches and ranks it takes.
-
-The host waits for the device once a step. A step that is not finite changes nothing on any rank,
-since they all judge the same summed gradient.
-"""
+"""The `Engine` of our own network: one step, however many micro-batches and ranks it takes."""
 
 import gc
 import math
-import platform
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import replace
@@ -29,15 +24,12 @@ from clanker.run_control.opening import OpenRun
 from clanker.run_control.options import SessionOptions
 from clanker.run_folder.checkpoint import Checkpoint
 from clanker.run_folder.tensors import named_weights
-from clanker.training.engines.base import Outcome
 from clanker.training.engines.pytorch.kernel_check import KernelCheck
-from clanker.training.engines.pytorch.optimizer import Optimizer
 from clanker.training.engines.pytorch.state import TrainingState
+from clanker.training.engines.pytorch.stepping import SteppingEngine, device_of
 from clanker.training.ranks import Ranks
 
 _CPU_TOKENS = 4096  # more only falls out of the caches
-_FIRST_LOSS_SCALE = 2.0**16
-_LOSS_SCALE_GROWS_AFTER = 200
 _CAPACITY_MARGINS = (1.25, 2.0)  # over the mean length of the noisy stream
 _GRID = 16  # capacities are rounded up to sixteenths
 _MOST_REDUCED = 0.8  # a larger capacity saves too little to compile for
@@ -52,7 +44,7 @@ def noisy_capacities(noisy_share: float) -> list[float]:
     return [1.0, *sorted((share for share in shares if 0 < share <= _MOST_REDUCED), reverse=True)]
 
 
-class TorchEngine:
+class TorchEngine(SteppingEngine):
     def __init__(
         self,
         network: Network,
@@ -65,29 +57,11 @@ class TorchEngine:
         """With a `check`, each new shape of micro-batch is tried against fp32 before it is used."""
         if recipe.narrow_residual and kernels.dtype == torch.bfloat16:  # fp16 lacks the range
             kernels = replace(kernels, residual=kernels.dtype)
-        self.network, self.kernels, self._recipe, self._ranks = network, kernels, recipe, ranks
-        self._micro_batch, self._check = micro_batch, check
-        self.device = network.head.device
-        muon_dtype = kernels.dtype if kernels.dtype.itemsize == 2 else network.head.dtype
-        self.optimizer = Optimizer(network, recipe.optimizer, ranks, muon_dtype)
+        super().__init__(network, recipe, kernels, ranks)
+        self.network, self._micro_batch, self._check = network, micro_batch, check
         self.fits: dict[tuple[int, int], MicroBatching] = {}
         self._capacities: dict[StepShape, list[float]] = {}
-        self._loss_scale = _FIRST_LOSS_SCALE if kernels.dtype == torch.float16 else 1.0
         self._parallel: torch.nn.parallel.DistributedDataParallel | None = None
-        self._host_copy: TrainingState | None = None
-        self._trainable = [weight for weight in network.parameters() if weight.requires_grad]
-        for weight in self._trainable:  # from the start, so that a rehearsal meets the peak
-            weight.grad = torch.zeros_like(weight)
-
-    @property
-    def hardware(self) -> str:
-        if self.device.type == "cuda":
-            return torch.cuda.get_device_name(self.device)
-        return f"{platform.machine()} CPU"
-
-    @property
-    def is_compiled(self) -> bool:
-        return self.kernels.compiler is not None
 
     @property
     def fallbacks(self) -> dict[str, str]:
@@ -97,9 +71,6 @@ class TorchEngine:
             cause = f"a row of {rows} tokens does not fit otherwise"
             taken["recompute"] = "--recompute asks for it" if self.kernels.recompute else cause
         return taken
-
-    def peak_memory_bytes(self) -> int:
-        return kernel_choice.peak_memory_bytes(self.device)
 
     def state(self) -> TrainingState:
         return TrainingState(named_weights(self.network, trainable_only=True), self.optimizer.state)
@@ -130,16 +101,6 @@ class TorchEngine:
                 self.network, init_sync=False, gradient_as_bucket_view=True
             )
 
-    def snapshot(self) -> TrainingState:
-        copy = self.host_copy()
-        self.state().copy_to(copy)
-        return copy
-
-    def host_copy(self) -> TrainingState:
-        """The buffers that every snapshot reuses."""
-        self._host_copy = self._host_copy or self.state().empty_on_host()
-        return self._host_copy
-
     def rehearse(self, batch: Batch, shape: StepShape) -> MicroBatching:
         """`batch` also decides the lengths of noisy stream that are compiled, and each is tried."""
         self._capacities[shape] = noisy_capacities(batch.noisy_share)
@@ -156,30 +117,6 @@ class TorchEngine:
             self.kernels = replace(self.kernels, compiler=None)
             self._gradients(batch, shape, rehearsal=True)
         return self.micro_batching(shape)
-
-    def step(self, batch: Batch, shape: StepShape, lr_scale: float, updates_before: int) -> Outcome:
-        scale = self._loss_scale
-        while True:
-            loss = self._gradients(batch.scaled(scale), shape)
-            grads = [weight.grad for weight in self._trainable if weight.grad is not None]
-            norm = torch.nn.utils.get_total_norm(grads)
-            outcome = Outcome(*(torch.stack([loss, norm]) / scale).tolist())
-            if not outcome.skipped or scale <= 1:
-                break
-            scale /= 4  # fp16 overflowed: the same step again, so that nothing is skipped for it
-        if outcome.skipped:
-            return outcome
-        factor = min(1.0, self._recipe.optimizer.clip_norm / (outcome.grad_norm + 1e-12)) / scale
-        if factor != 1:
-            torch._foreach_mul_(grads, factor)
-        with tf32_products(self.device):
-            self.optimizer.step(lr_scale, updates_before)
-        if self.kernels.dtype == torch.float16:
-            self._loss_scale = scale * (1 if (updates_before + 1) % _LOSS_SCALE_GROWS_AFTER else 2)
-        return outcome
-
-    def loss(self, batch: Batch, shape: StepShape) -> float:
-        return float(self._gradients(batch, shape))
 
     def sharpen(self, factor: float) -> None:
         self.network.sharpen(factor)
@@ -302,7 +239,7 @@ def build_engine(
     run: OpenRun, options: SessionOptions, device_type: str, ranks: Ranks
 ) -> TorchEngine:
     """Rank 0 gets the run's weights. The others are sent them later."""
-    device = torch.device(f"cuda:{ranks.local_rank}" if device_type == "cuda" else device_type)
+    device = device_of(device_type, ranks)
     meta, major = run.record.data, kernel_choice.capability(device)
     config = network_config(run.recipe.model, meta.vocab_size, meta.mask_id, run.recipe)
     precision, reason = kernel_choice.choose_precision(major, options.precision)

@@ -12,7 +12,6 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from clanker.model import Network
 from clanker.recipe.schema import Optimizer as Settings
 from clanker.training.ranks import Ranks
 
@@ -36,7 +35,7 @@ def orthogonalize(matrices: Tensor, dtype: torch.dtype) -> Tensor:
 
 class Optimizer:
     def __init__(
-        self, network: Network, settings: Settings, ranks: Ranks, dtype: torch.dtype
+        self, network: torch.nn.Module, settings: Settings, ranks: Ranks, dtype: torch.dtype
     ) -> None:
         self._settings, self._ranks, self._dtype = settings, ranks, dtype
         self._weights = {name: w for name, w in network.named_parameters() if w.requires_grad}
@@ -45,7 +44,7 @@ class Optimizer:
         self.state: dict[str, Tensor] = {}
         for name, weight in self._weights.items():
             self.state[f"{name}.momentum"] = torch.zeros_like(weight)
-            is_matrix = weight.ndim == 2 and name.startswith("layers")
+            is_matrix = weight.ndim == 2 and name.startswith(("layers", "fc."))
             if is_matrix and settings.kind == "muon":
                 self._muon[weight.shape].append(name)
                 continue

@@ -1,0 +1,66 @@
+"""A drafter's defaults, which follow from its parent's outline."""
+
+import math
+from dataclasses import replace
+
+from clanker.recipe.schema import DrafterSettings, ParentOutline, Shape
+from clanker.serialization.tables import Table, to_table
+
+_MOST_LAYERS, _FEWEST_LAYERS = 5, 2
+_MOST_PARAMETERS = 300e6  # so that an 8B parent and its drafter's state fit a 24 GB card
+_PARENT_LAYERS_PER_LAYER = 6  # a deeper drafter would take too much of each round
+_WIDEST_MLP = 4096
+_MOST_KV_HEADS = 8
+
+
+def drafter_defaults(
+    parent: ParentOutline, context: int, seq_len: int | None, ranks: int, on_cpu: bool
+) -> Table:
+    """The part of a recipe's table that is a drafter's own. `seq_len` is the user's, if given."""
+    usual_len, usual_rows = (512, 2) if on_cpu else (2048, 8)
+    seq_len = max(seq_len or min(usual_len, context), 1)
+    rows = max(round(usual_rows * usual_len / seq_len), 1)
+    features = target_layers(parent.n_layers, 5)
+    settings = DrafterSettings(
+        target_layers=features,
+        mask_token_id=parent.eos_id,  # any row will do that the parent has trained
+        answer_tokens=min(128 if on_cpu else 1024, seq_len // 2),
+        answer_batch=64 if on_cpu else 256,
+        answer_share=0.4,
+        answer_passes=8.0,
+        parent=parent,
+    )
+    return {
+        "seq_len": seq_len,
+        "batch": math.ceil(rows / ranks) * ranks,
+        "model": to_table(_shape(parent, len(features), on_cpu)),
+        "drafter": to_table(settings),
+    }
+
+
+def target_layers(layers: int, count: int) -> tuple[int, ...]:
+    """Spread evenly from the second layer to the third from last, as DFlash has them."""
+    first, last = (1, layers - 3) if layers >= 6 else (0, max(layers - 2, 0))
+    return tuple(sorted({round(first + n * (last - first) / (count - 1)) for n in range(count)}))
+
+
+def _shape(parent: ParentOutline, features: int, on_cpu: bool) -> Shape:
+    width = parent.d_model
+    head_dim = min(128 if width >= 2048 else 64, width - width % 2)
+    heads = width // head_dim
+    shape = Shape(
+        d_model=width,
+        n_layers=1,
+        n_heads=heads,
+        n_kv_heads=max(n for n in range(1, _MOST_KV_HEADS + 1) if heads % n == 0),
+        head_dim=head_dim,
+        d_ff=min((2 if on_cpu else 3) * width, _WIDEST_MLP),
+        qk_norm=True,
+        tie_embeddings=True,
+        norm_eps=1e-6,
+        rope_base=1e6,
+        rope_scale=1.0,
+    )
+    affordable = (_MOST_PARAMETERS - features * width**2) // shape.block_matrix_parameters()
+    layers = min(int(affordable), parent.n_layers // _PARENT_LAYERS_PER_LAYER, _MOST_LAYERS)
+    return replace(shape, n_layers=_FEWEST_LAYERS if on_cpu else max(layers, _FEWEST_LAYERS))

@@ -1,0 +1,1 @@
+"""What a drafter's run adds to a session: its parent answers prompts, and then is read."""
