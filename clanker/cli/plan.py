@@ -6,7 +6,7 @@ from pathlib import Path
 from clanker.cli.subcommand import OutputOptions, command_of, print_json
 from clanker.console.log import printable
 from clanker.data.folder import DataFolder, DataMeta
-from clanker.data.options import BUILTIN_SOURCE, PrepOptions
+from clanker.data.options import BUILTIN_SOURCE, DRAFT_SCALE, PrepOptions
 from clanker.data.stored_options import DEFAULT_SCALE, StoredOptions
 from clanker.devices.gpu_specs import DEFAULT_GPU, name_on_modal, parse_gpu
 from clanker.errors import UsageError
@@ -15,6 +15,7 @@ from clanker.planning import render
 from clanker.planning.advice import advise, best_of
 from clanker.planning.command_line import Commands, Launcher
 from clanker.planning.dataset import estimate_tokens, long_document_warning
+from clanker.planning.drafter import plan_of, small_gain_warning
 from clanker.planning.estimate import Machine, Plan, budget_for
 from clanker.planning.instructions import command_table, describe_advice, describe_commands
 from clanker.planning.measured import find_speed
@@ -25,7 +26,7 @@ from clanker.recipe.budget import Budget
 from clanker.recipe.builtin import NAMES
 from clanker.recipe.options import DEFAULT_HOURS, BudgetOptions, RecipeOptions
 from clanker.recipe.overrides import parse_overrides
-from clanker.recipe.resolve import chosen_size, file_data, find_size, new_recipe
+from clanker.recipe.resolve import asks_for_drafter, chosen_size, file_data, find_size, new_recipe
 from clanker.run_folder.lookup import RUNS_ROOT
 from clanker.serialization.tables import Table
 from clanker.sizes import SIZES
@@ -76,11 +77,13 @@ class _Planner:
         tokens = StoredOptions(scale=self.options.scale or recipe.data.scale).max_tokens
         if self.source_tokens is not None:
             tokens = int(min(tokens, self.source_tokens))
-        elif not (recipe.data.source or find_size(recipe.size).needs_gpu):
+        elif recipe.drafter and not (recipe.data.source or self.options.scale):
+            tokens = StoredOptions(scale=recipe.data.scale or DRAFT_SCALE).max_tokens
+        elif not (recipe.data.source or recipe.drafter or find_size(recipe.size).needs_gpu):
             tokens = int(min(tokens, estimate_tokens([BUILTIN_SOURCE], None)))
         if self.meta is not None:
             vocab_size, tokens = self.meta.vocab_size, self.meta.train_tokens
-        return Plan(
+        return plan_of(
             recipe=recipe,
             vocab_size=parent.vocab_size if parent else vocab_size,
             budget=self.budget,
@@ -109,12 +112,13 @@ def command(
     """Estimate what a budget buys. Without --size, say how best to spend it."""
     planner = _planner(asked, length, options)
     meta, hours = planner.meta, options.hours
-    plan, sizes = planner.plan(asked, _parent(asked.init_from)), []
+    plan, sizes = planner.plan(asked, _parent(asked)), []
     if _suits_every_size(asked):
         names = [name for name, size in SIZES.items() if size.needs_gpu]
         sizes = [planner.plan(replace(asked, size=name)) for name in names]
     best = best_of(sizes).recipe.size if sizes and plan.budget.unit == "hours" else None
     warning = long_document_warning(plan.recipe, meta) if meta else None
+    warning = warning or small_gain_warning(plan.recipe, not find_size(plan.recipe.size).needs_gpu)
     if asked.size is None and sizes:
         table, text, ending = _comparison(planner, sizes, asked)
     else:
@@ -178,21 +182,27 @@ def _suits_every_size(asked: RecipeOptions) -> bool:
 def _comparison(
     planner: _Planner, sizes: list[Plan], asked: RecipeOptions
 ) -> tuple[Table, str, str]:
-    """The sizes beside a conversion: for JSON, in words, and the advice."""
-    converting, hours = RecipeOptions(recipe="convert", seed=asked.seed), planner.options.hours
-    advice = advise(sizes, [planner.plan(converting, parent) for parent in PARENTS])
+    """The sizes beside a conversion and a drafter: for JSON, in words, and the advice."""
+    hours = planner.options.hours
+
+    def of_parents(recipe: str) -> list[Plan]:
+        return [planner.plan(RecipeOptions(recipe=recipe, seed=asked.seed), p) for p in PARENTS]
+
+    advice = advise(sizes, of_parents("convert"), of_parents("draft"))
 
     def commands_for(plan: Plan) -> Commands:
         if plan.parent:
-            return planner.commands(plan, replace(converting, init_from=plan.parent))
+            named = RecipeOptions(recipe=plan.recipe.base, init_from=plan.parent, seed=asked.seed)
+            return planner.commands(plan, named)
         return planner.commands(plan, replace(asked, size=plan.recipe.size))
 
     table = {
         "sizes": [render.as_table(plan, hours) for plan in sizes],
         "convert": advice.converted and render.as_table(advice.converted, hours),
+        "draft": advice.drafted and render.as_table(advice.drafted, hours),
         **command_table(commands_for(advice.chosen) if advice.chosen else None),
     }
-    plans = [*sizes, advice.converted] if advice.converted else sizes
+    plans = [*sizes, *filter(None, [advice.converted, advice.drafted])]
     return table, render.comparison(plans, hours), describe_advice(advice, commands_for)
 
 
@@ -217,14 +227,15 @@ def _data_options(options: PlanOptions, meta: DataMeta | None) -> PrepOptions:
     )
 
 
-def _parent(name: str | None) -> KnownParent | None:
-    if name is None:
+def _parent(asked: RecipeOptions) -> KnownParent | None:
+    if (name := asked.init_from) is None:
         return None
     from clanker.model_loading.files import open_without_weights
     from clanker.prep.vocabulary import adopt_tokenizer
 
-    model = open_without_weights(name)
+    model = open_without_weights(name, asks_for_drafter(asked))
     vocab_size = adopt_tokenizer(str(model.tokenizer_file)).vocab_size
+    outline = model.outline if model.any_architecture else None
     return KnownParent(
-        name, model.shape, vocab_size, model.planned_context, model.recipe, model.stage
+        name, model.shape, vocab_size, model.planned_context, model.recipe, model.stage, outline
     )

@@ -10,6 +10,8 @@ from clanker.options import COUNT, POSITIVE, Lines, flag, option
 from clanker.sizes import DEFAULT_SIZE, SIZES
 
 DEFAULT_SOURCE = "hf:HuggingFaceFW/fineweb-edu:sample-10BT"
+DRAFT_SOURCE = "hf:mlabonne/open-perfectblend"  # chat, mathematics and code, under Apache-2.0
+DRAFT_SCALE = 0.05  # of its prompts, some hundreds of thousands
 MIN_LONG_SHARE = 0.05  # of the tokens, that a long-context stage draws on
 BUILTIN_SOURCE = "builtin:python"
 DEFAULT_VOCAB_SIZE = SIZES[DEFAULT_SIZE].vocab_size

@@ -275,7 +275,13 @@ def open_without_weights(name: str, any_architecture: bool = False) -> ModelFile
     for path in (folder / CONFIG_FILE, folder / TOKENIZER_FILE):
         if not path.exists():
             raise UsageError(f"{name} has no {path.name}.")
-    return ModelFiles(name, folder, (), *_read_config(folder, name, any_architecture))
+    return ModelFiles(
+        name,
+        folder,
+        (),
+        *_read_config(folder, name, any_architecture),
+        any_architecture=any_architecture,
+    )
 
 
 def from_checkpoint(checkpoint: Checkpoint) -> ModelFiles:

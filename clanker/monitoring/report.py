@@ -97,6 +97,7 @@ def write_report(runs: Sequence[RunView], verdict: str, path: Path) -> None:
 def _charts(runs: Sequence[RunView]) -> list[str]:
     titles = {
         "val_nelbo": "Validation bound, nats per token",
+        "val_tokens_per_pass": "Tokens a pass, on held-out prompts",
         "loss": "Training loss, by stage",
         "tokens_per_second": "Tokens per second",
         "lr": "Learning rate",
@@ -108,16 +109,16 @@ def _charts(runs: Sequence[RunView]) -> list[str]:
     for number, run in enumerate(runs):
         name, steps = printable(run.status.name), of_kind(run.events, "step")
         tokens_at = {0: 0} | {step["step"]: step["tokens"] for step in steps}
-        scored = (e for e in run.events if e.get("val_nelbo") and e["step"] in tokens_at)
-        lines["val_nelbo"].append(
-            Line(name, [(tokens_at[e["step"]], e["val_nelbo"]) for e in scored], number)
+        scored = (e for e in run.events if e.get(run.score_key) and e["step"] in tokens_at)
+        lines[run.score_key].append(
+            Line(name, [(tokens_at[e["step"]], e[run.score_key]) for e in scored], number)
         )
         for stage, group in itertools.groupby(steps, lambda step: step["stage"]):
             part = list(group)
             label = f"{name}: stage {stage}, {part[0]['objective']}"
             if stage > 1:
                 marks.append(Mark(part[0]["tokens"], label))
-            for key in list(titles)[1:]:
+            for key in list(titles)[2:]:
                 dashed = key == "loss" and not KINDS[part[0]["objective"]].denoises
                 lines[key].append(Line(label, _smoothed(part, key, len(steps)), number, dashed))
         resumed = (

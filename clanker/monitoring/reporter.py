@@ -100,8 +100,8 @@ class Reporter:
         self._trackers.add(self._metrics.add("validation", step, **values, samples=samples))
         if "val_tokens_per_pass" in values:
             log.info(
-                "Step %d: %.2f tokens a pass on held-out prompts, with a draft loss of %.3f.",
-                *(step, values["val_tokens_per_pass"], values["val_draft_loss"]),
+                "Step %d: %.2f ± %.2f tokens a pass on held-out prompts.",
+                *(step, values["val_tokens_per_pass"], values["val_stderr"]),
             )
         elif "val_nelbo" in values:
             bound = (values["val_nelbo"], values["val_stderr"], values["val_bits_per_byte"])

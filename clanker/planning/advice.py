@@ -13,13 +13,14 @@ MIN_STEPS = 100
 class Advice:
     from_scratch: Plan | None  # the best that fits
     converted: Plan | None
+    drafted: Plan | None
     is_short_of_data: bool
 
     @property
     def chosen(self) -> Plan | None:
         if self.is_short_of_data:
-            return self.converted or self.from_scratch
-        return self.from_scratch or self.converted
+            return self.drafted or self.from_scratch
+        return self.from_scratch or self.drafted
 
 
 def best_of(plans: Sequence[Plan]) -> Plan:
@@ -29,16 +30,20 @@ def best_of(plans: Sequence[Plan]) -> Plan:
 
 def worthwhile(plan: Plan) -> Plan:
     """The plan, cut short where more training would overfit, or would add little to an adapter."""
-    most = plan.useful_passes * plan.train_tokens
+    most = plan.useful_passes * plan.data_tokens
     if plan.recipe.trains_noisy_only:
         most = min(most, _CONVERT_TOKENS)
     return plan.cut_to(max(most, MIN_STEPS * plan.recipe.batch * plan.recipe.seq_len))
 
 
-def advise(sizes: Sequence[Plan], conversions: Sequence[Plan]) -> Advice:
-    best, converted = best_of(sizes), next((plan for plan in conversions if plan.fits), None)
+def advise(sizes: Sequence[Plan], conversions: Sequence[Plan], drafters: Sequence[Plan]) -> Advice:
+    def first_that_fits(plans: Sequence[Plan]) -> Plan | None:
+        return next((worthwhile(plan) for plan in plans if plan.fits), None)
+
+    best = best_of(sizes)
     return Advice(
         from_scratch=best if best.fits else None,
-        converted=converted and worthwhile(converted),
+        converted=first_that_fits(conversions),
+        drafted=first_that_fits(drafters),
         is_short_of_data=best.train_tokens < best.parameters,
     )

@@ -105,6 +105,15 @@ class Plan:
         stages = self.recipe.stages
         return any(self._speed_by_launches(each) <= self._speed_by_flops(each) for each in stages)
 
+    @property
+    def _training_budget(self) -> float:
+        return self.budget.total
+
+    @property
+    def data_tokens(self) -> float:
+        """All that there is to train on."""
+        return self.train_tokens
+
     @cached_property
     def stage_tokens(self) -> list[float]:
         tokens, start = [], 0.0
@@ -114,7 +123,9 @@ class Plan:
                 "steps": self.recipe.step_shape(stage).tokens,
                 "tokens": 1,
             }
-            tokens.append((stage.until - start) * self.budget.total * per_unit[self.budget.unit])
+            tokens.append(
+                (stage.until - start) * self._training_budget * per_unit[self.budget.unit]
+            )
             start = stage.until
         return tokens
 

@@ -42,7 +42,7 @@ def describe_commands(plan: Plan, commands: Commands, verb: str = "run") -> str:
 
 def describe_advice(advice: Advice, commands_for: Callable[[Plan], Commands]) -> str:
     """It ends with the command of the chosen plan."""
-    scratch, converted, paragraphs = advice.from_scratch, advice.converted, []
+    scratch, drafted, paragraphs = advice.from_scratch, advice.drafted, []
     if scratch:
         size, data = scratch.recipe.size, f"{format_count(scratch.train_tokens)} tokens of data"
         verdict = f"For a model of your own, {size} gives the best one for this budget and {data}."
@@ -50,14 +50,15 @@ def describe_advice(advice: Advice, commands_for: Callable[[Plan], Commands]) ->
             verdict = f"No size makes a good model from scratch on {data}; {size} is the least bad."
         steps = describe_commands(scratch, commands_for(scratch), "train")
         paragraphs.append(f"\n{verdict}\n{steps}")
-    if converted:
+    if drafted:
         paragraph = (
-            "\nFor a model to use, convert one. It keeps all that its parent learned from "
-            "trillions of tokens, and writes several tokens a pass. It learns no new facts; for "
-            "those, use --recipe blocks.\n"
-            f"{describe_commands(converted, commands_for(converted), 'convert')}"
+            "\nTo make a pretrained model faster, train a drafter for it, which llama.cpp, vLLM, "
+            "SGLang and transformers run. Any parent can stand in for this one. To teach it your "
+            "text, use --recipe blocks. --recipe convert is the better choice only if you want "
+            "the parent unchanged, and also able to write by diffusion.\n"
+            f"{describe_commands(drafted, commands_for(drafted), 'train')}"
         )
-        paragraphs.insert(len(paragraphs) if advice.chosen is converted else 0, paragraph)
+        paragraphs.insert(len(paragraphs) if advice.chosen is drafted else 0, paragraph)
     return "\n".join(paragraphs) or "Nothing fits this GPU. Try a smaller --seq-len."
 
 

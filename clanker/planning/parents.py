@@ -13,10 +13,11 @@ class KnownParent:
     planned_context: int = 8192
     recipe: Recipe | None = None
     stage: Stage = Stage(until=1.0, objective="causal")
+    own_outline: ParentOutline | None = None  # where `shape` is only the nearest of ours
 
     @property
     def outline(self) -> ParentOutline:
-        return ParentOutline.of(self.shape, self.vocab_size)
+        return self.own_outline or ParentOutline.of(self.shape, self.vocab_size)
 
 
 # From their configs, the better one first.

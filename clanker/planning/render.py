@@ -4,7 +4,9 @@ import math
 from dataclasses import replace
 
 from clanker.console.log import format_bytes, format_table
+from clanker.data.options import DRAFT_SOURCE
 from clanker.data.stored_options import token_bytes
+from clanker.planning.drafter import PASS_SECONDS, DraftPlan
 from clanker.planning.estimate import (
     ASSUMED_MFU,
     SHORTEST_STEP_SECONDS,
@@ -18,8 +20,8 @@ from clanker.recipe.schema import Stage
 from clanker.serialization.tables import Table
 
 ADAPT_NOTE = (
-    "Without --recipe this is adapt, which retrains all weights to attend both ways. For a "
-    "pretrained model, --recipe convert keeps its quality and needs far fewer tokens."
+    "Without --recipe this is adapt, which retrains all weights to attend both ways. To make a "
+    "pretrained model faster, use --recipe draft, and to teach it new text, --recipe blocks."
 )
 
 
@@ -87,7 +89,13 @@ def as_table(plan: Plan, hours: float) -> Table:
 def long_form(plan: Plan, hours: float) -> str:
     table = as_table(plan, hours)
     data = f"{_rounded(plan.passes)} passes over {format_count(plan.train_tokens)} tokens"
-    if plan.passes > 1:
+    if isinstance(plan, DraftPlan):
+        data = (
+            f"{_rounded(plan.passes)} passes over {format_count(plan.answered_tokens)} tokens of "
+            f"prompts and answers. Answering takes {plan.answering_hours:.2g} h, at an assumed "
+            f"{plan.answering_speed:,.0f} tokens a second ({1000 * PASS_SECONDS:g} ms a pass)"
+        )
+    elif plan.passes > 1:
         data += f"; to repeat none, you need {format_count(plan.tokens)}"
     if plan.passes > plan.useful_passes:
         data += f". Expect it to overfit after about {plan.useful_passes:.0f}"
@@ -164,6 +172,8 @@ def describe_source(plan: Plan, scale: float | None, source_tokens: float | None
     if source_tokens is not None or plan.recipe.data.source:
         guess = f"The source is taken to hold {tokens}. If it has fewer, say so with --scale."
         return None if scale else guess
+    if plan.recipe.drafter:
+        return f"The prompts are {tokens} of {DRAFT_SOURCE}. For your own, give --source."
     if not find_size(plan.recipe.size).needs_gpu:
         return (
             f"{plan.recipe.size} is for trials on a CPU. Without a --source it reads Python's "

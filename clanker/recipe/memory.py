@@ -10,6 +10,7 @@ from clanker.recipe.schema import Recipe
 
 USABLE_SHARE = 0.88  # of a card; the rest goes to the CUDA context and to fragmentation
 _HEAD_CHUNK_ROWS = 2048
+_DRAFT_CHUNK_TOKENS = 1024
 _BACKWARD_FACTOR = 1.25  # a layer's backward pass at its peak, over what its forward pass keeps
 
 
@@ -34,9 +35,9 @@ class Memory:
         shape = self.recipe.model
         layer = self._kept_per_token() * tokens + self._downcast_weights() / shape.n_layers
         if not recompute:
-            return self._resident() + shape.n_layers * layer + self._at_head(tokens)
+            return self.resident() + shape.n_layers * layer + self._at_head(tokens)
         inputs = shape.n_layers * self._streams * self._residual_bytes * shape.d_model * tokens
-        return self._resident() + inputs + max(self._at_head(tokens), _BACKWARD_FACTOR * layer)
+        return self.resident() + inputs + max(self._at_head(tokens), _BACKWARD_FACTOR * layer)
 
     def fit(
         self, rows: int, row_len: int, card_bytes: float, recompute: bool = False
@@ -61,7 +62,7 @@ class Memory:
     def _residual_bytes(self) -> int:
         return self.number_bytes if self.recipe.narrow_residual else 4
 
-    def _resident(self) -> int:
+    def resident(self) -> int:
         """Weights, gradients and the optimizer's state."""
         recipe, shape = self.recipe, self.recipe.model
         gradients = 4 * recipe.trainable_parameters(self.vocab_size)
@@ -103,3 +104,37 @@ class Memory:
         else:
             head = (4 + 2 * size) * table + scoring * chunk
         return head + self._streams * (12 + 2 * size) * width * tokens
+
+
+@dataclass(frozen=True)
+class DrafterMemory(Memory):
+    """The parent reads a row with no gradient. The drafter then takes its blocks in chunks."""
+
+    compiled: bool = False
+
+    def fit(
+        self, rows: int, row_len: int, card_bytes: float, recompute: bool = False
+    ) -> MicroBatching | None:
+        fits = self.peak_bytes(row_len, False) <= USABLE_SHARE * card_bytes
+        return MicroBatching(1) if fits else None
+
+    def resident(self) -> int:
+        recipe = self.recipe
+        assert recipe.drafter is not None
+        trained = state_bytes(recipe, 0) + 4 * recipe.trainable_parameters(0)
+        return trained + self.number_bytes * recipe.drafter.parent.parameters
+
+    def peak_bytes(self, tokens: int, recompute: bool) -> float:
+        drafter, shape, size = self.recipe.drafter, self.recipe.model, self.number_bytes
+        assert drafter is not None
+        features, chunk = len(drafter.target_layers) * shape.d_model * tokens, _DRAFT_CHUNK_TOKENS
+        reading = size * (3 * features + tokens * drafter.parent.vocab_size)
+        keys = 2 * size * shape.n_heads * shape.head_dim * (tokens + chunk)
+        layers = shape.n_layers * (self._kept_per_token() * chunk + keys)
+        head = (8 + size) * chunk * drafter.parent.vocab_size
+        weights = size * self.recipe.trainable_parameters(0)
+        return self.resident() + max(reading, 2 * size * features + weights + layers + head)
+
+    @property
+    def _streams(self) -> int:
+        return 1

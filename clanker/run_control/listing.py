@@ -11,6 +11,9 @@ Row = dict[str, str]  # by column
 
 
 def status_row(status: Status) -> Row:
+    score = "" if status.val_nelbo is None else f"{status.val_nelbo:.3f}"
+    if status.val_tokens_per_pass is not None:
+        score = f"{status.val_tokens_per_pass:.2f} tokens a pass"
     return {
         "Run": status.name,
         "State": status.state,
@@ -19,7 +22,7 @@ def status_row(status: Status) -> Row:
         "Step": f"{status.step:,}",
         "Tokens": f"{status.tokens:,}",
         "Time": format_duration(status.hours_charged * 3600),
-        "Bound": "" if status.val_nelbo is None else f"{status.val_nelbo:.3f}",
+        "Bound": score,
     }
 
 

@@ -16,6 +16,7 @@ from clanker.errors import UsageError
 from clanker.hub_mirror.history import History, open_history
 from clanker.model_loading.files import ModelFiles, open_model, pin_model_name
 from clanker.planning.dataset import long_document_warning
+from clanker.planning.drafter import plan_of, small_gain_warning
 from clanker.planning.estimate import MOST_PASSES, Machine, Plan
 from clanker.planning.measured import find_speed
 from clanker.planning.render import short_form
@@ -36,10 +37,10 @@ from clanker.run_folder.records import Lineage, RunRecord, is_finished
 from clanker.run_folder.retention import check_room
 from clanker.run_folder.run import METRICS_FILE, RunFolder, run_name_from
 
-_CONVERT_ADVICE = (
+_ADAPT_ADVICE = (
     "The adapt recipe retrains every weight to attend both ways, which loses much of the parent's "
-    "quality and its left-to-right mode. Unless you need infilling, prefer --recipe convert: it "
-    "keeps the parent exactly, and trains a small adapter that writes several tokens a pass."
+    "quality and its left-to-right mode. Unless you need infilling, prefer --recipe draft to "
+    "make the parent faster, or --recipe blocks to teach it new text."
 )
 
 
@@ -140,7 +141,7 @@ def _resolve(history: History, options: TrainOptions, ranks: int) -> RunPlan:
         )
         recipe = new_recipe(options.recipe, ranks=ranks, source=source)
         if source and recipe.base == "adapt" and source.stage.kind.has_causal_mode:
-            log.info("%s", _CONVERT_ADVICE)
+            log.info("%s", _ADAPT_ADVICE)
         default_budget = Budget("hours", find_size(recipe.size).budget_hours)
         return RunPlan(recipe, budget or default_budget, history, source)
     recipe = history.recipe()
@@ -159,19 +160,20 @@ def _forecast(
     machine = Machine(request.card, ranks, request.options.session.dollars_per_hour)
     speed = find_speed(request.folder.path.parent, plan.recipe, request.card, ranks)
     parent = request.options.recipe.init_from
-    return Plan(
+    return plan_of(
         plan.recipe, data.vocab_size, plan.budget, machine, data.train_tokens, speed, parent
     )
 
 
 def _check_passes(forecast: Plan, request: SessionRequest, plan: RunPlan) -> None:
     by_default = plan.history.record is None and request.options.budget.chosen() is None
-    if by_default and forecast.passes > MOST_PASSES:
-        hours = forecast.hours * MOST_PASSES / forecast.passes
+    most = forecast.useful_passes if plan.recipe.drafter else MOST_PASSES
+    if by_default and forecast.passes > most:
+        hours = forecast.hours * most / forecast.passes
         raise UsageError(
             f"The default budget of {forecast.budget} would pass over this data about "
             f"{forecast.passes:,.0f} times. Add text, or say how long to train: --budget-hours "
-            f"{hours:.2g} is about {MOST_PASSES} passes."
+            f"{hours:.2g} is about {most:g} passes."
         )
 
 
@@ -189,6 +191,9 @@ def _check_room(plan: RunPlan, data: DataEstimate) -> bool:
 def _new_run(request: SessionRequest, plan: RunPlan, data: DataFolder) -> tuple[RunRecord, Recipe]:
     if complaint := long_document_warning(plan.recipe, data.meta):
         log.warning("%s", complaint)
+    on_cpu = not (request.gpus.count or request.is_for_another_machine)
+    if warning := small_gain_warning(plan.recipe, on_cpu):
+        log.warning("%s", warning)
     init_from = request.options.recipe.init_from
     record = RunRecord(
         id=uuid.uuid4().hex,

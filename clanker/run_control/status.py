@@ -42,6 +42,7 @@ class Status:
     warnings: tuple[str, ...]
     divergences: int = 0
     max_dollars: float | None = None  # on a rented machine; Modal keeps its own
+    val_tokens_per_pass: float | None = None  # of a drafter
 
 
 def status_of(
@@ -57,6 +58,7 @@ def status_of(
     steps = of_kind(events, "step")
     last = steps[-1] if steps else {}
     scores = [e["val_nelbo"] for e in of_kind(events, "validation") if e.get("val_nelbo")]
+    drafted = [each["val_tokens_per_pass"] for each in events if each.get("val_tokens_per_pass")]
     step = newest.counters.step if newest else 0
     finished = is_finished(newest, run.budget)
     warnings = [*damage, *_symptoms(steps, running and not finished)]
@@ -91,6 +93,7 @@ def status_of(
         warnings=tuple(warnings),
         divergences=len(newest.rollbacks) if newest else 0,
         max_dollars=run.max_dollars,
+        val_tokens_per_pass=drafted[-1] if drafted else None,
     )
 
 
@@ -135,6 +138,10 @@ def describe(status: Status) -> str:
         )
     if status.val_nelbo is not None:
         lines.append(f"Last validation bound: {status.val_nelbo:.3f} nats per token.")
+    if status.val_tokens_per_pass is not None:
+        lines.append(f"Last validation: {status.val_tokens_per_pass:.2f} tokens a pass.")
+    if status.objective == "draft" and not status.tokens:
+        lines.append("The parent is still answering prompts. The schedule begins after that.")
     if status.mirror:
         lines.append(f"Mirror: {status.mirror}.")
     if status.max_dollars:

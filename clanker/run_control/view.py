@@ -20,9 +20,14 @@ class RunView:
     record: RunRecord
 
     @property
+    def score_key(self) -> str:
+        """The field of a validation that says how good the run is."""
+        return "val_tokens_per_pass" if self.recipe.drafter else "val_nelbo"
+
+    @property
     def final_validation(self) -> Event | None:
         """That of a finished run's last step."""
-        scored = [event for event in of_kind(self.events, "validation") if event.get("val_nelbo")]
+        scored = [each for each in of_kind(self.events, "validation") if each.get(self.score_key)]
         is_final = scored and scored[-1]["step"] == self.status.step
         return scored[-1] if is_final and self.status.state == "finished" else None
 

@@ -15,10 +15,10 @@ _CLEAR_LEAD = 2  # times the noise
 class Ranking:
     winner: str
     runner_up: str
-    val_nelbo: float
+    score: str  # the winner's, in words
     lead: float
     text_noise: float  # the lead's standard error, from the sample of validation text
-    seed_noise: float | None  # how far another seed moved the winner's bound
+    seed_noise: float | None  # how far another seed moved the winner's score
 
     @property
     def noise(self) -> float:
@@ -31,17 +31,17 @@ class Ranking:
     def __str__(self) -> str:
         seed = "No other seed was tried, and that would add to it"
         if self.seed_noise is not None:
-            seed = f"Another seed moved the winner by {_nats(self.seed_noise)}"
+            seed = f"Another seed moved the winner by {_figure(self.seed_noise)}"
         verdict = "more than twice the noise" if self.is_clear else "too small to tell from noise"
         return (
-            f"{self.winner} is the best, with a validation bound of {self.val_nelbo:.3f}. It leads "
-            f"{self.runner_up} by {_nats(self.lead)} ± {_nats(self.noise)}, which is "
-            f"{verdict}. The choice of validation text accounts for ± {_nats(self.text_noise)}. "
+            f"{self.winner} is the best, with {self.score}. It leads "
+            f"{self.runner_up} by {_figure(self.lead)} ± {_figure(self.noise)}, which is "
+            f"{verdict}. The choice of validation text accounts for ± {_figure(self.text_noise)}. "
             f"{seed}."
         )
 
 
-def _nats(value: float) -> str:
+def _figure(value: float) -> str:
     """A difference that is small keeps a digit."""
     return f"{value:.3f}" if value == 0 or value >= 0.001 else f"{value:.5f}"
 
@@ -74,7 +74,7 @@ def rank(runs: Sequence[RunView]) -> Ranking | None:
     return Ranking(
         winner=winner.status.name,
         runner_up=runner_up.status.name,
-        val_nelbo=_score(winner),
+        score=_in_words(winner),
         lead=_score(runner_up) - _score(winner),
         text_noise=_paired_stderr(_final(winner), _final(runner_up)),
         seed_noise=abs(_score(repeats[0]) - _score(winner)) if repeats else None,
@@ -92,7 +92,15 @@ def _final(run: RunView) -> Event:
 
 
 def _score(run: RunView) -> float:
-    return _final(run)["val_nelbo"]
+    """The lower, the better."""
+    return _final(run)[run.score_key] * (-1 if run.recipe.drafter else 1)
+
+
+def _in_words(run: RunView) -> str:
+    value = _final(run)[run.score_key]
+    return (
+        f"{value:.3f} tokens a pass" if run.recipe.drafter else f"a validation bound of {value:.3f}"
+    )
 
 
 def _same_but_for_seed(run: RunView, runs: Sequence[RunView]) -> list[RunView]:

@@ -145,7 +145,7 @@ def test_the_advice_follows_the_amount_of_data_and_ends_with_its_command():
         clanker("plan", "--budget-hours", 200, "--scale", scale).ok().out.splitlines()[-1]
         for scale in (0.01, 100)
     )
-    assert "--recipe convert" in little and "--size" in much and "convert" not in much
+    assert "--recipe draft" in little and "--size" in much and "draft" not in much
 
 
 def test_repeated_data_favours_a_smaller_size():

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from clanker.model.drafter import loss
 
 from clanker.data.rows import Rows
 from clanker.model import Draft, Drafter, Drafting, Kernels, NetworkConfig, Reading, count_passes
-from clanker.model.drafter import loss
 
 CONFIG = NetworkConfig(50, 3, d_model=16, n_layers=2, n_heads=4, n_kv_heads=2, head_dim=8, d_ff=24)
 TOKENS, SCORED = torch.arange(10, 30), torch.arange(20) >= 6
@@ -93,7 +93,7 @@ def test_a_drafter_runs_in_bf16(drafting, reading):
 
 
 def test_blocks_begin_within_answers_and_count_only_up_to_their_end():
-    scored = np.array([0, 0, 1, 1, 1, 0, 0, 1, 1, 0] + [0, 0, 0], bool)
+    scored = np.array([0, 0, 1, 1, 1, 0, 0, 1, 1, 0, 0, 0, 0], bool)
     rows = Rows(np.arange(13), np.array([10, 3]), scored)
     batch = Draft(block_len=4, anchor_share=1).training_batch(rows, 13, 13, torch.Generator())
     (example,) = batch.examples

@@ -107,12 +107,12 @@ def test_a_parent_on_the_hub_outlives_a_squash_of_its_history(parent, data, run,
     clanker(*train, env=hub.env()).refused("no longer has the weights")
 
 
-def test_what_cannot_be_converted_is_refused_and_adapt_names_convert(parent, trained, data, run):
+def test_what_cannot_be_converted_is_refused_and_adapt_names_draft(parent, trained, data, run):
     train = ["train", "--data-dir", data, "--ckpt-dir", run, "--device", "cpu", "--size", "tiny"]
     clanker(*train, "--recipe", "convert").refused("--init-from")
     clanker(*train, "--recipe", "convert", "--init-from", trained).refused("bidirectional")
     short = ["--steps", 1, "--batch", 1, "--val-every", 0]
-    assert "--recipe convert" in clanker(*train, "--init-from", parent[1], *short).ok().err
+    assert "--recipe draft" in clanker(*train, "--init-from", parent[1], *short).ok().err
 
 
 @pytest.mark.parametrize("recipe", ["default", "blocks", "causal"])

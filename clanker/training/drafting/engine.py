@@ -101,10 +101,9 @@ class DraftEngine(SteppingEngine):
     def sharpen(self, factor: float) -> None:
         assert factor == 1, "a recipe with a frozen parent cannot sharpen"
 
-    def score(self, examples: Sequence[Example]) -> list[tuple[Example, Tensor, Tensor]]:
-        """This rank's share of the examples, each with its drafts' hits and losses."""
-        mine = [examples[number] for number in self._ranks.share_of(len(examples))]
-        return [(each, *self._drafting.score(each, read)) for each, read in self._reader.read(mine)]
+    def score(self, example: Example) -> tuple[Tensor, Tensor]:
+        """Its drafts' hits and losses."""
+        return self._drafting.score(*next(self._reader.read([example])))
 
     def _gradients(self, batch: Batch, shape: StepShape) -> Tensor:
         assert isinstance(batch, DraftBatch)

@@ -5,10 +5,12 @@ each place of that answer tell exactly which passes it would make.
 """
 
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from clanker.console.log import log
 from clanker.data.answers import Answers
@@ -19,6 +21,7 @@ from clanker.training.drafting.engine import DraftEngine
 from clanker.training.ranks import Ranks
 
 PROMPTS = 32
+_GROUPS = 8  # of prompts, whose spread gives the standard error
 
 
 def held_out_examples(answers: Answers, objective: Draft) -> list[Example]:
@@ -38,28 +41,42 @@ class DraftValidator:
         began, objective = time.monotonic(), stage.kind.training(stage)
         assert isinstance(objective, Draft)
         answers, places = self._engine.answers, objective.block_len - 1
-        examples, sums = held_out_examples(answers, objective), np.zeros((3, max(places, 4)))
+        examples = held_out_examples(answers, objective)
+        table = np.zeros((len(examples), 4 + 2 * places))
         try:
-            for example, hits, losses in self._engine.score(examples):
-                weights = example.weights
-                sums[0, :2] += len(hits) + 1, count_passes(hits)
-                sums[0, 2:4] += float((losses * weights).sum()), float(weights.sum())
-                sums[1:, :places] += hits.sum(dim=0).numpy(), (weights > 0).sum(dim=0).numpy()
+            for number in self._ranks.share_of(len(examples)):
+                table[number] = _figures(examples[number], *self._engine.score(examples[number]))
         except Exception as error:
             log.warning("Validation failed (%s). Training goes on.", summary_of(error))
-            sums[:] = np.nan
-        sums = self._ranks.gather(sums.flatten()).sum(axis=0).reshape(sums.shape)
+            table[:] = np.nan
+        table = self._ranks.gather(table.flatten()).sum(axis=0).reshape(table.shape)
         self.seconds = time.monotonic() - began
-        if not examples or not np.isfinite(sums).all():
+        if not examples or not np.isfinite(table).all():
             return None
-        (tokens, passes, loss, weight), single = sums[0, :4], answers.held_out - len(examples)
-        right = sums[1, :places] / sums[2, :places].clip(min=1)
+        sums, single = table.sum(axis=0), answers.held_out - len(examples)
+        (tokens, passes, loss, weight), (hits, drafts) = sums[:4], sums[4:].reshape(2, places)
+        parts = np.array_split(table, min(_GROUPS, len(table)))
+        groups = [part[:, 0].sum() / part[:, 1].sum() for part in parts]
         return {
             "val_tokens_per_pass": float((tokens + single) / (passes + single)),
+            "val_stderr": float(np.std(groups) / max(len(groups) - 1, 1) ** 0.5),
+            "val_groups": np.round(groups, 4).tolist(),
             "val_draft_loss": float(loss / weight),
-            "val_right_by_place": right.round(4).tolist(),
+            "val_right_by_place": (hits / drafts.clip(min=1)).round(4).tolist(),
         }
 
     def samples(self, stage: Stage) -> list[dict[str, str]]:
         """None, since the text is the parent's."""
         return []
+
+
+def _figures(example: Example, hits: Tensor, losses: Tensor) -> Sequence[float]:
+    """An answer's tokens, passes, loss and weight, and then its hits and its drafts by place."""
+    weights = example.weights
+    totals = (
+        len(hits) + 1,
+        count_passes(hits),
+        float((losses * weights).sum()),
+        float(weights.sum()),
+    )
+    return [*totals, *hits.sum(dim=0).tolist(), *(weights > 0).sum(dim=0).tolist()]
