@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from clanker.data.options import PrepOptions, WorkerOptions
+from clanker.data.template_arguments import as_flags
 from clanker.evaluation.bound import Bound, eval_set_for
 from clanker.evaluation.options import DEFAULT_TOKENS
 from clanker.evaluation.text import Text
@@ -110,12 +111,13 @@ def load(
 def prepare(out_dir: str | os.PathLike[str], **options: Any) -> Path:
     """Make a data folder as `clanker prep` does and with its options, and return its path.
 
-    An option that repeats, such as `source`, takes one value or a list.
+    An option that repeats, such as `source`, takes one value or a list, and `template_arg` a dict.
     """
     from clanker.prep import prepare as preparing
     from clanker.prep.summary import warn_if_short
 
     workers = checked(WorkerOptions, {"workers": options.pop("workers", None)}).workers
+    options["template_arg"] = as_flags(options.get("template_arg"))
     chosen = checked(PrepOptions, options)
     folder = preparing.prepare(Path(out_dir), preparing.PrepJob(chosen.with_defaults(), workers))
     warn_if_short(folder, chosen.scale)

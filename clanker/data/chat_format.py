@@ -4,10 +4,14 @@ This module imports no library, since a laptop that has only Modal reads meta.js
 """
 
 import json
+
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from clanker.console.log import log
 from clanker.errors import DamagedError
 from clanker.serialization.tables import from_table, to_table
 from clanker.serialization.text_files import decode
@@ -28,6 +32,7 @@ class ChatFormat:
     bos_token: str | None = None
     other_tokens: dict[str, str] = field(default_factory=dict, hash=False)  # such as `pad_token`
     date: str | None = None  # for a template that writes the date: the day of prep, as ISO 8601
+    arguments: dict[str, Any] | None = field(default=None, hash=False)  # such as `enable_thinking`
 
     @classmethod
     def beside(cls, tokenizer_file: Path) -> "ChatFormat | None":
@@ -49,6 +54,17 @@ class ChatFormat:
     def after_start_token(self, token: str) -> "ChatFormat":
         """The same format, with `token` before each conversation."""
         return replace(self, template="{{ bos_token }}" + self.template, bos_token=token)
+
+    def mentions(self, name: str) -> bool:
+        """Whether the template has this word, and so may read a variable or a key of that name."""
+        return re.search(rf"\b{re.escape(name)}\b", self.template) is not None
+
+    def with_arguments(self, arguments: Mapping[str, Any]) -> "ChatFormat":
+        """These outrank its own. Warns of each that the template never reads."""
+        for name in arguments:
+            if not self.mentions(name):
+                log.warning("The chat template never reads the argument %s.", name)
+        return replace(self, arguments={**(self.arguments or {}), **arguments} or None)
 
     def to_bytes(self) -> bytes:
         """The content of CHAT_FILE."""

@@ -44,6 +44,7 @@ class ChatTemplate:
         sandbox.globals.update(
             raise_exception=_refuse, strftime_now=strftime_now, tools=None, documents=None
         )
+        sandbox.globals.update(chat.arguments or {})
         try:
             self._template = sandbox.from_string(chat.template)
         except jinja2.TemplateError as error:

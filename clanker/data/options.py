@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import click
 
 from clanker.data.stored_options import CURRENT_RULES, DEFAULT_SCALE, StoredOptions
+from clanker.data.template_arguments import as_flags, template_arg_option
 from clanker.options import COUNT, POSITIVE, Lines, flag, option
 from clanker.sizes import DEFAULT_SIZE, SIZES
 
@@ -69,6 +70,7 @@ class PrepOptions:
     )
     encoding: str | None = option("The encoding of files that are not Unicode, such as cp1252.")
     skip_bad: bool | None = flag("Skip and count malformed records instead of stopping.")
+    template_arg: tuple[str, ...] | None = template_arg_option()
 
     @classmethod
     def of(cls, stored: StoredOptions) -> "PrepOptions":
@@ -85,6 +87,7 @@ class PrepOptions:
             StoredOptions(**dataclasses.asdict(self)),
             text_field=fields[0] if len(fields) == 1 else fields or None,
             suffix=tuple(sorted(suffixes)) or None,
+            template_arg=as_flags(self.template_arg) or None,
             rules=CURRENT_RULES,
         )
 

@@ -30,6 +30,7 @@ class StoredOptions:
     skip_bad: bool | None = None
     split_on: str | None = None
     suffix: tuple[str, ...] | None = None
+    template_arg: tuple[str, ...] | None = None  # each as NAME=JSON, in order of name
     # The version of the rules that choose the files, the fields and the validation text. A run
     # rebuilds its tokens by the rules that made them. Version 0.1 of clanker stored none.
     rules: int | None = None

@@ -14,6 +14,7 @@ from clanker.data.chat_format import CHAT_FILE, CHATML, CHATML_MARKERS, ChatForm
 from clanker.data.folder import TOKENIZER_FILE
 from clanker.data.rows import Rows
 from clanker.data.stored_options import StoredOptions
+from clanker.data.template_arguments import template_arguments
 from clanker.data.text_loss import loss_warning, text_bytes_scale
 from clanker.data.tokenizer import Tokenizer
 from clanker.errors import UsageError
@@ -71,6 +72,10 @@ def first_pass(
         tokenizer, chat = _with_default_template(tokenizer), CHATML
         if options.uses_start_token and tokenizer.start_id is not None:
             chat = chat.after_start_token(tokenizer.decode([tokenizer.start_id]))
+    if chat is not None:
+        chat = chat.with_arguments(template_arguments(options.template_arg))
+    elif options.template_arg:
+        log.warning("--template-arg does not apply, since this data has no chat template.")
     chat = _write_tokenizer(workspace, tokenizer, chat)
     encoder = workspace.encoder(tokenizer, chat)
     skipped += Counter({REFUSED: _write_validation(workspace, encoder, validation)})

@@ -78,6 +78,21 @@ def test_a_parents_template_is_used_and_what_it_refuses_is_counted(prep, talks, 
     prep(*flags, "--skip-bad", vocab=()).refused("changed")
 
 
+def test_template_arguments_are_stored_with_the_format(prep, talks, parent, tmp_path):
+    template = parent / "chat_template.jinja"
+    template.write_text("{% if brief is false %}{{ tone }}{% endif %}" + template.read_text())
+    flags = ["--source", talks, "--tokenizer", parent, "--template-arg", "tone=At length. "]
+    prep(*flags, "--template-arg", "brief", vocab=()).refused("NAME=VALUE")
+    result = prep(*flags, "--template-arg", "brief=False", "--template-arg", "breif=1", vocab=())
+    assert "never reads the argument breif" in result.ok().err
+    stored = ChatFormat.beside(tmp_path / "data/tokenizer.json")
+    assert stored == meta(tmp_path / "data").chat
+    assert stored.arguments == {"brief": False, "tone": "At length. ", "breif": 1}
+    lines = clanker("inspect", tmp_path / "data", "--json").json_lines()
+    assert all(line["text"].startswith("At length. user:") for line in lines)
+    prep(*flags, vocab=()).refused("--template-arg was")
+
+
 def test_a_template_leaves_the_fingerprint_of_plain_text_alone(prep, corpus, parent, hub, tmp_path):
     hub.add_repo("some/model", {path.name: path.read_bytes() for path in parent.iterdir()})
     prep("--source", corpus, "--tokenizer", "some/model", vocab=(), env=hub.env()).ok()
