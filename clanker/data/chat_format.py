@@ -4,7 +4,6 @@ This module imports no library, since a laptop that has only Modal reads meta.js
 """
 
 import json
-
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -72,11 +71,36 @@ class ChatFormat:
 
 
 CHATML_MARKERS = ("<|im_start|>", "<|im_end|>")
-CHATML = ChatFormat(
+# What rules 2 gave a tokenizer that had no template.
+PLAIN_CHATML = ChatFormat(
     "{% for message in messages %}"
     "{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}",
+    eos_token="<|im_end|>",
+)
+# The same text for plain turns. Its calls and reasoning have the tags that engines' parsers for
+# Hermes and Qwen read, and no turn is rewritten later, so that a conversation stays one document.
+CHATML = ChatFormat(
+    r"""{% if tools %}
+{{- '<|im_start|>system\n<tools>\n' -}}
+{% for tool in tools %}{{ tool | tojson }}{{ '\n' }}{% endfor %}
+{{- '</tools><|im_end|>\n' -}}
+{% endif %}
+{% for message in messages %}
+{{- '<|im_start|>' + message.role + '\n' -}}
+{% if message.reasoning_content %}
+{{- '<think>\n' + message.reasoning_content + '\n</think>\n\n' -}}
+{% endif %}
+{{- message.content -}}
+{% for call in message.tool_calls or [] %}
+{{- '\n' if message.content or not loop.first else '' -}}
+{{- '<tool_call>\n{"name": ' }}{{ call.function.name | tojson -}}
+{{- ', "arguments": ' }}{{ call.function.arguments | tojson }}{{ '}\n</tool_call>' -}}
+{% endfor %}
+{{- '<|im_end|>\n' -}}
+{% endfor %}
+{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}""",
     eos_token="<|im_end|>",
 )
 

@@ -1,69 +1,89 @@
-"""Running a chat template as `transformers` does. It is a stranger's code, so it is sandboxed."""
+"""Running a chat template, in the child process of `chat_sandbox.py`."""
 
+import atexit
 import json
-from collections.abc import Sequence
-from datetime import datetime
-from typing import Any, ClassVar, NoReturn
-
-import jinja2
-import jinja2.ext
-import jinja2.nodes
-import jinja2.parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
 
 from clanker.data.chat_format import ChatFormat
-from clanker.data.messages import Message
 from clanker.errors import UsageError
 
 
-class _GenerationTag(jinja2.ext.Extension):
-    """Accepts `{% generation %}`, with which some templates mark the assistant's text."""
-
-    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
-
-    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
-        next(parser.stream)
-        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        return jinja2.nodes.Scope(body)
+class RunawayTemplateError(UsageError):
+    """The template is at fault and not one conversation, so --skip-bad does not apply."""
 
 
-class ChatTemplate:
-    def __init__(self, chat: ChatFormat) -> None:
-        def strftime_now(pattern: str) -> str:
-            moment = datetime.fromisoformat(chat.date) if chat.date else datetime.now()
-            return moment.strftime(pattern)
+def render_template(chat: ChatFormat, variables: Mapping[str, Any]) -> str:
+    tokens = {"eos_token": chat.eos_token, "bos_token": chat.bos_token, **chat.other_tokens}
+    named = {name: token for name, token in tokens.items() if token}
+    request = [chat.template, chat.date, {**named, **(chat.arguments or {}), **variables}]
+    try:
+        line = json.dumps(request).encode() + b"\n"
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UsageError(f"A tool or a call must hold only JSON values: {error}.") from None
+    outcome, text = _sandbox(os.getpid()).ask(line)
+    if outcome == "text":
+        return text
+    if outcome == "refused":
+        raise UsageError(f"The chat template refuses these messages: {text.rstrip('.')}.")
+    faults = {
+        "invalid": f"is not valid Jinja: {text}",
+        "time": "was stopped, since it does not end in the time that a conversation is given",
+        "memory": "was stopped, since it takes far more memory than its messages",
+    }
+    raise RunawayTemplateError(f"The chat template {faults[outcome]}.")
 
-        sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True,
-            lstrip_blocks=True,
-            extensions=[_GenerationTag, jinja2.ext.loopcontrols],
-        )
-        sandbox.filters["tojson"] = _to_json
-        tokens = {"eos_token": chat.eos_token, "bos_token": chat.bos_token, **chat.other_tokens}
-        sandbox.globals.update({name: token for name, token in tokens.items() if token})
-        sandbox.globals.update(
-            raise_exception=_refuse, strftime_now=strftime_now, tools=None, documents=None
-        )
-        sandbox.globals.update(chat.arguments or {})
-        try:
-            self._template = sandbox.from_string(chat.template)
-        except jinja2.TemplateError as error:
-            raise UsageError(f"The chat template is not valid Jinja: {error}.") from None
 
-    def render(self, messages: Sequence[Message], add_generation_prompt: bool) -> str:
-        try:
-            return self._template.render(
-                messages=messages, add_generation_prompt=add_generation_prompt
+class _Sandbox:
+    """Started at the first request, and again after one that ended it."""
+
+    def __init__(self) -> None:
+        self._child: subprocess.Popen[bytes] | None = None
+        self._lock = threading.Lock()
+        atexit.register(self._close)
+
+    def ask(self, line: bytes) -> tuple[str, str]:
+        with self._lock:
+            try:
+                return self._exchange(line)
+            except BaseException:  # its reply would go to the next request
+                self._close()
+                raise
+
+    def _exchange(self, line: bytes) -> tuple[str, str]:
+        if self._child is None or self._child.poll() is not None:
+            self._close()
+            self._child = subprocess.Popen(
+                [sys.executable, "-P", Path(__file__).with_name("chat_sandbox.py")],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                start_new_session=True,  # a session that is told to end may still need it
             )
-        except Exception as error:  # a template can fail in any way that Python can
-            cause = str(error).rstrip(".")[:300]
-            raise UsageError(f"The chat template refuses these messages: {cause}.") from None
+        child = self._child
+        assert child.stdin and child.stdout
+        with suppress(BrokenPipeError):
+            child.stdin.write(line)
+            child.stdin.flush()
+        if (reply := child.stdout.readline()).endswith(b"\n"):
+            return tuple(json.loads(reply))
+        return "time" if child.wait() == -signal.SIGPROF else "memory", ""
+
+    def _close(self) -> None:
+        if (child := self._child) is not None:
+            self._child = None
+            with suppress(BrokenPipeError), child:
+                child.kill()
 
 
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **settings: Any) -> str:
-    """Jinja's own filter would escape HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **settings)
+@cache
+def _sandbox(pid: int) -> _Sandbox:
+    """One for each process, since a fork must not share its parent's pipes."""
+    return _Sandbox()

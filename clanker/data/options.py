@@ -71,6 +71,12 @@ class PrepOptions:
     encoding: str | None = option("The encoding of files that are not Unicode, such as cp1252.")
     skip_bad: bool | None = flag("Skip and count malformed records instead of stopping.")
     template_arg: tuple[str, ...] | None = template_arg_option()
+    prompts: bool | None = flag(
+        "Make prompts for a drafter's parent to answer. A launcher does so for --recipe draft."
+    )
+    keep_answers: bool | None = flag(
+        "Train a drafter on the answers that the source has, since its parent wrote them."
+    )
 
     @classmethod
     def of(cls, stored: StoredOptions) -> "PrepOptions":

@@ -31,6 +31,8 @@ class StoredOptions:
     split_on: str | None = None
     suffix: tuple[str, ...] | None = None
     template_arg: tuple[str, ...] | None = None  # each as NAME=JSON, in order of name
+    prompts: bool | None = None  # for a drafter: conversations end where an answer would begin
+    keep_answers: bool | None = None  # unless they have one
     # The version of the rules that choose the files, the fields and the validation text. A run
     # rebuilds its tokens by the rules that made them. Version 0.1 of clanker stored none.
     rules: int | None = None
@@ -43,6 +45,15 @@ class StoredOptions:
     def uses_start_token(self) -> bool:
         """Whether a document begins with its tokenizer's start token, where there is one."""
         return (self.rules or 0) >= 3
+
+    @property
+    def reads_every_field(self) -> bool:
+        """Whether tools, reasoning and weights are read, and each turn is scored as written."""
+        return (self.rules or 0) >= 3
+
+    @property
+    def drops_answers(self) -> bool:
+        return bool(self.prompts and not self.keep_answers)
 
     @property
     def text_fields(self) -> tuple[str, ...]:

@@ -7,13 +7,13 @@ import numpy as np
 
 from clanker.console.log import log
 from clanker.data.folder import DataFolder
+from clanker.data.messages import Conversation
 from clanker.data.rows import Rows
 from clanker.data.text_loss import loss_warning, own_byte_lengths
 from clanker.data.tokenizer import Tokenizer
 from clanker.errors import UsageError
 from clanker.evaluation.options import EvalOptions
 from clanker.inference.loaded_model import LoadedModel
-from clanker.prep.records.conversations import Conversation
 from clanker.prep.texts import read_documents
 
 
@@ -32,12 +32,11 @@ class Text:
         for document in documents:
             if isinstance(document, str):
                 ids = model.start + tokenizer.encode(document)
-                scored = [True] * (len(ids) + 1)
-            else:
-                ids, scored = model.require_chat().encode(document.messages)
-                scored.append(False)
-            tokens = np.array([*ids, tokenizer.eot_id])
-            parts.append(Rows(tokens, np.array([len(tokens)]), np.array(scored)))
+                parts.append(Rows.of_documents([np.array([*ids, tokenizer.eot_id])]))
+                continue
+            for ids, scored in model.require_chat().encode(document):
+                tokens = np.array([*ids, tokenizer.eot_id])
+                parts.append(Rows(tokens, np.array([len(tokens)]), np.array([*scored, False])))
         texts = [str(document) for document in documents]
         if warning := loss_warning(tokenizer, texts):
             log.warning("%s", warning)

@@ -152,40 +152,50 @@ class Generator:
                 "This model cannot fill gaps: its context is causal, so it never sees the text "
                 "after one. Only a bidirectional model can, such as the default recipe's."
             )
-        tokens: list[int] = []
-        masked: list[bool] = []
-        for part in request.parts:
-            ids = [self.tokenizer.mask_id] * part if isinstance(part, int) else part
-            tokens += ids
-            masked += [isinstance(part, int)] * len(ids)
-        state = Decoding(
-            np.array(tokens, np.int64),
-            np.array(masked, bool),
-            torch.Generator().manual_seed(derive_seed("sample", options.seed or 0, request.number)),
-            self.context,
-            frozenset(self.tokenizer.control_ids - request.stop_ids),
-            request.stop_ids,
-            (masked.index(True), request.healing.ruled_out) if request.healing else None,
-        )
+        state = initial_state(request, options, self.tokenizer, self.context)
         decoder = self.objective.decoder(state, self.sampling(options))
         return Generation(request, state, decoder, self.tokenizer)
 
     def sampling(self, options: SamplingOptions) -> Sampling:
-        on_cpu, on_gpu = self.kind.default_strategies
-        strategy = options.strategy or (on_cpu if self.runner.device.type == "cpu" else on_gpu)
-        if strategy not in self.kind.strategies:
-            raise UsageError(
-                f"This model has no strategy {strategy!r}. Its own are "
-                f"{', '.join(self.kind.strategies)}. A model of the recipe blocks or convert "
-                "has every strategy."
-            )
-        return Sampling(
-            strategy=strategy,
-            block_len=options.block_len,
-            steps=options.steps,
-            threshold=options.threshold,
-            temperature=DEFAULT_TEMPERATURE if options.temperature is None else options.temperature,
-            top_k=options.top_k,
-            top_p=DEFAULT_TOP_P if options.top_p is None else options.top_p,
-            cache=not options.no_cache,
+        return sampling_for(self.kind, self.runner.device, options)
+
+
+def initial_state(
+    request: Request, options: SamplingOptions, tokenizer: Tokenizer, context: int
+) -> Decoding:
+    tokens: list[int] = []
+    masked: list[bool] = []
+    for part in request.parts:
+        ids = [tokenizer.mask_id] * part if isinstance(part, int) else part
+        tokens += ids
+        masked += [isinstance(part, int)] * len(ids)
+    return Decoding(
+        np.array(tokens, np.int64),
+        np.array(masked, bool),
+        torch.Generator().manual_seed(derive_seed("sample", options.seed or 0, request.number)),
+        context,
+        frozenset(tokenizer.control_ids - request.stop_ids),
+        request.stop_ids,
+        (masked.index(True), request.healing.ruled_out) if request.healing else None,
+    )
+
+
+def sampling_for(kind: Kind, device: torch.device, options: SamplingOptions) -> Sampling:
+    on_cpu, on_gpu = kind.default_strategies
+    strategy = options.strategy or (on_cpu if device.type == "cpu" else on_gpu)
+    if strategy not in kind.strategies:
+        raise UsageError(
+            f"This model has no strategy {strategy!r}. Its own are "
+            f"{', '.join(kind.strategies)}. A model of the recipe blocks or convert "
+            "has every strategy."
         )
+    return Sampling(
+        strategy=strategy,
+        block_len=options.block_len,
+        steps=options.steps,
+        threshold=options.threshold,
+        temperature=DEFAULT_TEMPERATURE if options.temperature is None else options.temperature,
+        top_k=options.top_k,
+        top_p=DEFAULT_TOP_P if options.top_p is None else options.top_p,
+        cache=not options.no_cache,
+    )

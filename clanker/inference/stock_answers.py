@@ -111,6 +111,8 @@ def _new_cache(model: Any) -> Any:
     class InPlaceLayer(plain):  # type: ignore[misc, valid-type]
         """`keys` and `values` are views of buffers that have room for more."""
 
+        keys: Tensor
+        values: Tensor
         buffers: tuple[Tensor, ...] = ()
 
         def update(self, *new: Any, **_: Any) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,13 @@ from typing import Any
 
 from clanker.console.log import log
 from clanker.data.folder import DataFolder, DataMeta
-from clanker.data.options import BUILTIN_SOURCE, DEFAULT_SOURCE, PrepOptions
+from clanker.data.options import (
+    BUILTIN_SOURCE,
+    DEFAULT_SOURCE,
+    DRAFT_SCALE,
+    DRAFT_SOURCE,
+    PrepOptions,
+)
 from clanker.data.stored_options import StoredOptions
 from clanker.errors import UsageError
 from clanker.launch.rebuilding import Rebuild
@@ -41,6 +47,11 @@ def new_options(recipe: Recipe, flags: PrepOptions, tokenizer: Path | None = Non
         own = PrepOptions(vocab_size=flags.vocab_size, tokenizer=str(tokenizer))
         options = overlay(options, own)
     source = DEFAULT_SOURCE if size.needs_gpu else BUILTIN_SOURCE
+    if recipe.drafter is not None:
+        scale = options.scale or (None if options.source else DRAFT_SCALE)
+        source, options = DRAFT_SOURCE, dataclasses.replace(options, prompts=True, scale=scale)
+    elif options.prompts:
+        raise UsageError("--prompts leaves no answer to learn, so it is only for --recipe draft.")
     return specs.absolute(options.with_defaults(source, size.vocab_size))
 
 

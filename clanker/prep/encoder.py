@@ -7,21 +7,25 @@ every batch again, and any difference is raised, so that prep can start over on 
 import itertools
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from clanker.data.chat_encoder import chat_encoder
+from clanker.data.chat_encoder import Scored, chat_encoder
 from clanker.data.chat_format import ChatFormat
+from clanker.data.chat_template import RunawayTemplateError
+from clanker.data.messages import Conversation
 from clanker.data.rows import Rows
+from clanker.data.stored_options import StoredOptions
 from clanker.data.tokenizer import Tokenizer
 from clanker.errors import UsageError
-from clanker.prep.file_scan import malformed
-from clanker.prep.records.conversations import Conversation
+from clanker.prep.file_scan import JOINER, LEFT_OUT, malformed
 from clanker.prep.sources import Document
 
+_REFUSED = "conversations that the chat template refuses"
 _PIECE_CHARS = 65_536  # `tokenizers` takes over a hundred bytes for each character that it holds
 _CHECKED_CHARS = 1500
 # Where pre-tokenizers cut anyway: before a word's space, or else before a lone newline.
@@ -44,7 +48,7 @@ class NoChatFormatError(Exception):
 @dataclass(frozen=True)
 class Encoded:
     rows: Rows  # with end-of-text after each document
-    refused: int  # conversations that the chat template refused, under --skip-bad
+    skipped: Counter[str]  # what the chat template refused or had no place for
 
 
 def pieces_of(text: str) -> Iterator[str]:
@@ -66,13 +70,12 @@ class Encoder:
         self,
         tokenizer: Tokenizer,
         chat: ChatFormat | None = None,
+        options: StoredOptions = StoredOptions(),  # noqa: B008
         *,
         fast: bool = True,
-        skip_bad: bool = False,
-        start_token: bool = False,
     ) -> None:
-        self.start_id = tokenizer.start_id if start_token else None
-        self.tokenizer, self._chat, self._skip_bad = tokenizer, chat, skip_bad
+        self.start_id = tokenizer.start_id if options.uses_start_token else None
+        self.tokenizer, self._chat, self._options = tokenizer, chat, options
         self._is_control = np.zeros(tokenizer.vocab_size, bool)
         self._is_control[list(tokenizer.control_ids)] = True
         self.fast_backend = _fast_backend(tokenizer) if fast else None
@@ -84,46 +87,70 @@ class Encoder:
         texts = [document for document in documents if isinstance(document, str)]
         pieces = [list(pieces_of(text)) if self._may_cut else [text] for text in texts]
         encoded, counts = self._encode_pieces(list(itertools.chain(*pieces))), map(len, pieces)
-        chats = self._encode_conversations([d for d in documents if isinstance(d, Conversation)])
+        conversations, skipped = (
+            [d for d in documents if isinstance(d, Conversation)],
+            Counter[str](),
+        )
+        chats = self._encode_conversations(conversations, skipped)
         end = np.array([self.tokenizer.eot_id], np.uint32)
         start = [] if self.start_id is None else [np.array([self.start_id], np.uint32)]
         arrays, lengths, total = [end[:0]], [], 0
         scored_from: dict[int, list[bool]] = {}  # each conversation's flags, by its first token
         for document in documents:
+            if isinstance(document, Conversation):
+                for ids, flags in next(chats):
+                    arrays += [np.array(ids, np.uint32), end]
+                    lengths.append(len(ids) + 1)
+                    scored_from[total] = [*flags, False]
+                    total += lengths[-1]
+                continue
             if isinstance(document, str):
                 parts = [*start, *itertools.islice(encoded, next(counts))]
-            elif isinstance(document, np.ndarray):
-                parts = [document] if document[0] == self.start_id else [*start, document]
-            elif chat := next(chats):
-                parts, scored_from[total] = [np.array(chat[0], np.uint32)], [*chat[1], False]
             else:
-                continue
+                parts = [document] if document[0] == self.start_id else [*start, document]
             arrays += [*parts, end]
             lengths.append(sum(map(len, parts)) + 1)
             total += lengths[-1]
         scored = np.ones(total, bool)
         for first, flags in scored_from.items():
             scored[first : first + len(flags)] = flags
-        rows = Rows(np.concatenate(arrays), np.array(lengths, np.int64), scored)
-        return Encoded(rows, len(documents) - len(lengths))
+        return Encoded(Rows(np.concatenate(arrays), np.array(lengths, np.int64), scored), skipped)
 
     def _encode_conversations(
-        self, conversations: list[Conversation]
-    ) -> Iterator[tuple[list[int], list[bool]] | None]:
-        """None for each that is skipped."""
+        self, conversations: list[Conversation], skipped: Counter[str]
+    ) -> Iterator[list[Scored]]:
+        """The documents of each, and none for one that is skipped."""
+        if self._chat is None:
+            if conversations and not self._options.prompts:
+                raise NoChatFormatError
+            return map(self._without_template, conversations)
         if not conversations:
             return iter(())
-        if self._chat is None:
-            raise NoChatFormatError
-        encoder, rendered = chat_encoder(self._chat, self.tokenizer), {}
-        for index, conversation in enumerate(conversations):
+        encoder, rendered = chat_encoder(self._chat, self.tokenizer), []
+        for conversation in conversations:
             try:
-                rendered[index] = encoder.render(conversation.messages)
+                if self._options.reads_every_field:
+                    rendered.append(encoder.text.documents(conversation))
+                else:
+                    rendered.append([encoder.text.by_earlier_rules(conversation)])
+            except RunawayTemplateError:
+                raise
             except UsageError as error:
-                if not self._skip_bad:
+                if not self._options.skip_bad:
                     raise malformed(conversation.where, str(error)) from None
-        encoded = dict(zip(rendered, encoder.encode_batch(list(rendered.values())), strict=True))
-        return map(encoded.get, range(len(conversations)))
+                rendered.append([])
+                skipped[_REFUSED] += 1
+        documents = list(itertools.chain(*rendered))
+        for what in itertools.chain(*(document.left_out for document in documents)):
+            skipped[f"{LEFT_OUT}{what}, which the chat template does not write"] = 1
+        encoded = iter(encoder.encode_batch(documents))
+        return (list(itertools.islice(encoded, len(each))) for each in rendered)
+
+    def _without_template(self, conversation: Conversation) -> list[Scored]:
+        """A drafter's parent that only continues text can learn no markers."""
+        text = JOINER.join(message["content"] for message in conversation.messages)
+        ids = ([] if self.start_id is None else [self.start_id]) + self.tokenizer.encode(text)
+        return [(ids, [not conversation.is_prompt] * len(ids))]
 
     def _encode_pieces(self, pieces: list[str]) -> Iterator[np.ndarray]:
         if self.fast_backend is not None and pieces:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,10 @@ from clanker.errors import UsageError
 MAX_RECORD_CHARS = 32_000_000
 MAX_NESTING = 100
 TEXT_NAMES = ("text", "content", "contents", "body", "document", "raw_content", "article", "code")
+JOINER = "\n\n"  # between the paragraphs of a list, and between several fields
+MISSING = object()
+LEFT_OUT = "left out: "  # in a tally of what was skipped, marks a part of a record
+_MOST_NAMED = 50  # of the fields that one file leaves out
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -32,6 +36,26 @@ def flattened(record: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return fields
 
 
+def look_up(record: dict[str, Any], name: str) -> Any:
+    """A field's value, whatever its letter case, or else MISSING."""
+    if name in record:
+        return record[name]
+    fields = flattened(record)
+    matches = (value for key, value in fields.items() if normal_name(key) == normal_name(name))
+    return fields[name] if name in fields else next(matches, MISSING)
+
+
+def is_blank(value: object) -> bool:
+    """NaN is how pandas writes an empty cell."""
+    if isinstance(value, str):
+        return not value or value.isspace()
+    return value is None or (isinstance(value, list | dict) and not value) or value != value
+
+
+def parts_left_out(skipped: Iterable[str]) -> list[str]:
+    return sorted(name.removeprefix(LEFT_OUT) for name in skipped if name.startswith(LEFT_OUT))
+
+
 def excerpt(text: str, chars: int = 100) -> str:
     """The start of a text, quoted, on one line."""
     return repr(text[:chars]) + ("..." if len(text) > chars else "")
@@ -49,6 +73,20 @@ class FileScan:
     choice: str = ""  # what is taken from the file, in words
     remarks: list[str] = field(default_factory=list)  # how it is read, such as "no header"
     notices: list[str] = field(default_factory=list)  # what the user should know of it
+    _named: set[str] = field(default_factory=set)  # the fields that are known to be left out
+
+    def leave_out(self, what: str) -> None:
+        """Note a part of a record that reaches no token."""
+        if self.options.reads_every_field:
+            self.skipped[LEFT_OUT + (what if len(self.skipped) < _MOST_NAMED else "others")] = 1
+
+    def leave_out_fields(self, record: dict[str, Any], used: Collection[str]) -> None:
+        for name in record.keys() - self._named - set(used):
+            is_used = any(normal_name(name) == normal_name(each).split(".")[0] for each in used)
+            if not is_used and not is_blank(record[name]):
+                self.leave_out(f"the field {name[:40]!r}")
+                if len(self._named) < _MOST_NAMED:
+                    self._named.add(name)
 
     def bad(self, place: str, cause: str) -> None:
         """Stop at a malformed record, or count it."""

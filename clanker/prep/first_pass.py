@@ -10,8 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from clanker.console.log import log
-from clanker.data.chat_format import CHAT_FILE, CHATML, CHATML_MARKERS, ChatFormat
+from clanker.data.chat_format import CHAT_FILE, CHATML, CHATML_MARKERS, PLAIN_CHATML, ChatFormat
 from clanker.data.folder import TOKENIZER_FILE
+from clanker.data.messages import Conversation
 from clanker.data.rows import Rows
 from clanker.data.stored_options import StoredOptions
 from clanker.data.template_arguments import template_arguments
@@ -22,8 +23,6 @@ from clanker.prep.encoder import Encoder
 from clanker.prep.holdout import Holdout, hold_out
 from clanker.prep.mixture import Mixture, sample
 from clanker.prep.preview import preview, show
-from clanker.prep.records.conversations import Conversation
-from clanker.prep.shard_writer import REFUSED
 from clanker.prep.sources import Document, Source
 from clanker.prep.vocabulary import cut_long_words, train_tokenizer, with_chat_markers
 from clanker.prep.workspace import Workspace
@@ -32,6 +31,7 @@ from clanker.serialization.tables import Table, to_table
 
 _SAMPLE_CHARS_PER_ENTRY = 1500
 _SAMPLE_CHARS = (4_000_000, 100_000_000)
+_TEXTS_FOR_MARKERS = 100
 _MAX_VALIDATION_CHARS = 50_000_000
 
 
@@ -68,8 +68,14 @@ def first_pass(
         tokenizer = train_tokenizer(texts, options.vocab_size, kind, for_chat=for_chat)
     else:
         findings |= _losses(tokenizer, _texts(seen), _texts(validation))
-    if for_chat and chat is None:
-        tokenizer, chat = _with_default_template(tokenizer), CHATML
+    if warning := _markers_warning(tokenizer, [each for each in seen if isinstance(each, str)]):
+        log.warning("%s", warning)
+        findings["markers_warning"] = warning
+    if for_chat and chat is None and options.prompts:
+        log.info("The parent has no chat template, so it continues each prompt as plain text.")
+    elif for_chat and chat is None:
+        tokenizer = _with_default_template(tokenizer)
+        chat = CHATML if options.reads_every_field else PLAIN_CHATML
         if options.uses_start_token and tokenizer.start_id is not None:
             chat = chat.after_start_token(tokenizer.decode([tokenizer.start_id]))
     if chat is not None:
@@ -78,7 +84,7 @@ def first_pass(
         log.warning("--template-arg does not apply, since this data has no chat template.")
     chat = _write_tokenizer(workspace, tokenizer, chat)
     encoder = workspace.encoder(tokenizer, chat)
-    skipped += Counter({REFUSED: _write_validation(workspace, encoder, validation)})
+    skipped += _write_validation(workspace, encoder, validation)
     workspace.save(holdout=holdout, skipped=dict(skipped), chat=chat, findings=findings)
     return encoder
 
@@ -111,6 +117,7 @@ def _texts(documents: Iterable[Document]) -> list[str]:
     for document in documents:
         if isinstance(document, Conversation):
             texts += [f"{turn['role']}\n{turn['content']}" for turn in document.messages]
+            texts += [document.details] if document.details else []
         elif isinstance(document, str):
             texts.append(document)
     return texts
@@ -125,6 +132,24 @@ def _losses(tokenizer: Tokenizer, seen: list[str], validation: list[str]) -> Tab
     if (scale := text_bytes_scale(tokenizer, validation)) != 1:
         findings["text_bytes_scale"] = scale
     return findings
+
+
+def _markers_warning(tokenizer: Tokenizer, texts: Sequence[str]) -> str | None:
+    """For text that a chat template has already written."""
+    special = [token.content for token in tokenizer.added_tokens.values() if token.special]
+    looked_at = texts[:: len(texts) // _TEXTS_FOR_MARKERS + 1]
+    spelled = [
+        marker
+        for marker in dict.fromkeys([*CHATML_MARKERS, *special])
+        if sum(marker in text[:2000] for text in looked_at) > len(looked_at) / 4
+    ]
+    return (
+        f"The text spells {' and '.join(spelled[:3])}, and such markers become letters here, not "
+        "special tokens. If it holds conversations, save each as a list of `messages`: the chat "
+        "template then writes the markers, and only the answers are scored."
+        if spelled
+        else None
+    )
 
 
 def _with_default_template(tokenizer: Tokenizer) -> Tokenizer:
@@ -154,8 +179,10 @@ def _write_tokenizer(
     return chat
 
 
-def _write_validation(workspace: Workspace, encoder: Encoder, documents: list[Document]) -> int:
-    """Return the number of conversations that the chat template refused."""
+def _write_validation(
+    workspace: Workspace, encoder: Encoder, documents: list[Document]
+) -> Counter[str]:
+    """Returns what the chat template refused or left out."""
     with ThreadPoolExecutor(1) as pool:  # the main thread stays free to hear a signal
         groups = (documents[start : start + 64] for start in range(0, len(documents), 64))
         encoded = list(pool.map(encoder.encode, groups))
@@ -163,4 +190,4 @@ def _write_validation(workspace: Workspace, encoder: Encoder, documents: list[Do
     if not len(rows.tokens):
         raise UsageError("The chat template refuses every conversation of the validation split.")
     workspace.add_shard("val", rows, encoder.tokenizer.vocab_size)
-    return sum(group.refused for group in encoded)
+    return sum((group.skipped for group in encoded), Counter())

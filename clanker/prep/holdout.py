@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from clanker.data.messages import Conversation
 from clanker.prep.formats.text import last_break
-from clanker.prep.records.conversations import Conversation
 from clanker.prep.sources import Document
 
 _SHARE = 0.05

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from clanker.console.log import counted, log
+from clanker.data.messages import Conversation
 from clanker.data.stored_options import StoredOptions
 from clanker.errors import UsageError
-from clanker.prep.file_scan import FileScan, excerpt
+from clanker.prep.file_scan import LEFT_OUT, FileScan, excerpt, parts_left_out
 from clanker.prep.formats import RECORD_SUFFIXES, suffix_of
-from clanker.prep.records.conversations import Conversation
 from clanker.prep.sources import Document, Source, some_names
 from clanker.serialization.tables import Table, from_table
 
@@ -82,8 +82,9 @@ def preview(source: Source, role: str, options: StoredOptions) -> tuple[Preview,
         start=str(typical)[: _START_CHARS + 1],
         conversations=any(isinstance(document, Conversation) for document in documents),
         split=source.split,
-        left_out=tuple(
-            f"{why}: {some_names(files)}" for why, files in source.left_out.items() if files
+        left_out=(
+            *(f"{why}: {some_names(files)}" for why, files in source.left_out.items() if files),
+            *filter(None, ["; ".join(parts_left_out(_skipped(scans)))]),
         ),
         notices=tuple(notice for each in scans for notice in each.notices)[:_MAX_NOTICES],
     )
@@ -119,6 +120,10 @@ def describe_skipped(skipped: Mapping[str, int]) -> str:
     return "Skipped: " + ", ".join(f"{what} ({count:,})" for what, count in skipped.items()) + "."
 
 
+def _skipped(scans: list[FileScan]) -> Counter[str]:
+    return sum((each.skipped for each in scans), Counter[str]())
+
+
 def _why(scans: list[FileScan]) -> str:
-    skipped = sum((each.skipped for each in scans), Counter[str]())
+    skipped = {what: count for what, count in _skipped(scans).items() if LEFT_OUT not in what}
     return f" {describe_skipped(skipped)}" if skipped else ""

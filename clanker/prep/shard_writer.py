@@ -25,7 +25,6 @@ from clanker.prep.workspace import Workspace
 BATCH_CHARS = 1 << 20
 SHARD_TOKENS = 1 << 24
 _MAX_THREADS = 4  # each call already spreads over the cores; more only hide the gaps between
-REFUSED = "conversations that the chat template refuses"
 _CUT_ABOVE = 0.01  # of the limit: a document that would leave more room unused is cut to fit
 
 
@@ -67,7 +66,7 @@ def write_shards(
             reached_limit = total + len(rows.tokens) >= limit
             held.append(_fit(rows, limit - total, limit, tokenizer) if reached_limit else rows)
             total += len(held[-1].tokens)
-            skipped += Counter({REFUSED: encoded.refused})
+            skipped += encoded.skipped
             if reached_limit:
                 break
             advance(total, min(limit, total / max(read.share_read, 1e-9)))

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from clanker.data.folder import Split
+from clanker.data.messages import Conversation
 from clanker.data.stored_options import StoredOptions
 from clanker.data.tokenizer import Tokenizer
 from clanker.errors import UsageError
@@ -14,7 +15,6 @@ from clanker.prep.dataset_folder import find_splits
 from clanker.prep.file_scan import FileScan
 from clanker.prep.formats import ARCHIVES, TOKEN_FILE_SUFFIX, read_file, suffix_of
 from clanker.prep.formats.token_files import read_token_files
-from clanker.prep.records.conversations import Conversation
 from clanker.prep.specs import Listing, is_local, list_files
 
 Document = str | Conversation | np.ndarray  # the last: ids from another trainer's token file

@@ -186,6 +186,8 @@ def _check_values(options: StoredOptions) -> None:
         raise UsageError("--tokenizer brings its own vocabulary: leave out its size and kind.")
     if not options.tokenizer and (options.vocab_size or 0) < MIN_VOCAB_SIZE:
         raise UsageError(f"--vocab-size must be {MIN_VOCAB_SIZE} or more, to hold every byte.")
+    if options.keep_answers and not options.prompts:
+        raise UsageError("--keep-answers is for a drafter. Give --recipe draft, or --prompts.")
     if options.tokenizer_kind not in (None, "bpe", "unigram"):
         raise UsageError(f"tokenizer_kind is bpe or unigram, not {options.tokenizer_kind!r}.")
     if (options.rules or 0) > CURRENT_RULES:

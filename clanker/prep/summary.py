@@ -8,6 +8,7 @@ from clanker.console.log import counted, log
 from clanker.data.folder import DataFolder
 from clanker.data.shards import Shard
 from clanker.data.tokenizer import Tokenizer
+from clanker.prep.file_scan import LEFT_OUT, parts_left_out
 from clanker.prep.preview import describe_skipped, show, stored_previews
 from clanker.prep.shard_writer import Remainder
 from clanker.serialization.tables import Table
@@ -41,7 +42,8 @@ def summarize(
         "scored_share": round(float(seen.scored.mean()), 4),
         "source_shares": [round(count / max(sum(chars), 1), 4) for count in chars],
         "reached_scale": remainder.reached_limit,
-        "skipped": dict(sorted(skipped.items())),
+        "skipped": {what: skipped[what] for what in sorted(skipped) if LEFT_OUT not in what},
+        "left_out": parts_left_out(skipped),
     }
 
 
@@ -49,7 +51,7 @@ def show_findings(summary: Table) -> None:
     """Repeat what prep said of its sources and its tokenizer when it began."""
     for found in stored_previews(summary):
         show(found)
-    if warning := summary.get("tokenizer_warning"):
+    for warning in filter(None, map(summary.get, ("tokenizer_warning", "markers_warning"))):
         log.warning("%s", warning)
 
 
@@ -79,7 +81,10 @@ def describe(folder: DataFolder) -> str:
     ]
     if meta.start_id is not None and meta.conversations < meta.documents:
         lines.append("Each text begins with the tokenizer's start token, which is not scored.")
-    if meta.conversations:
+    if meta.conversations and meta.options.prompts:
+        kept = " It answers only those that have no answer." if meta.options.keep_answers else ""
+        lines.append(f"They include {counted(meta.conversations, 'prompt')} for the parent.{kept}")
+    elif meta.conversations:
         lines.append(
             f"They include {counted(meta.conversations, 'conversation')}. Only the assistant's "
             f"turns are scored, which leaves about {summary['scored_share']:.0%} of all tokens."
@@ -89,4 +94,6 @@ def describe(folder: DataFolder) -> str:
         lines.append("Shares: " + ", ".join(f"{spec} {share:.0%}" for spec, share in pairs) + ".")
     if skipped := summary["skipped"]:
         lines.append(describe_skipped(skipped))
+    if left_out := summary.get("left_out"):
+        lines.append(f"Left out: {'; '.join(left_out)}.")
     return "\n".join(lines)

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from clanker.console.log import log
+from clanker.data.messages import Conversation
 from clanker.data.options import PrepOptions
 from clanker.errors import UsageError
 from clanker.prep.file_scan import FileScan
 from clanker.prep.formats import read_file
-from clanker.prep.records.conversations import Conversation
 
 
 def read_prompt_file(name: str, text_fields: Sequence[str] | None = None) -> list[str]:

@@ -123,14 +123,7 @@ class Workspace:
             path.unlink()
 
     def encoder(self, tokenizer: Tokenizer, chat: ChatFormat | None) -> Encoder:
-        options = self.state.options
-        return Encoder(
-            tokenizer,
-            chat,
-            fast=self.state.fast,
-            skip_bad=bool(options.skip_bad),
-            start_token=options.uses_start_token,
-        )
+        return Encoder(tokenizer, chat, self.state.options, fast=self.state.fast)
 
     def remove_scratch(self) -> None:
         shutil.rmtree(self.scratch, ignore_errors=True)

@@ -158,8 +158,8 @@ class ParentOutline:
             "active_parameters": parameters,
             "cache_numbers": 2 * shape.n_layers * shape.n_kv_heads * shape.head_dim,
         }
-        sizes = {"d_model": shape.d_model, "n_layers": shape.n_layers, "vocab_size": vocab_size}
-        return cls(**implied | sizes | known)
+        implied |= {"d_model": shape.d_model, "n_layers": shape.n_layers, "vocab_size": vocab_size}
+        return cls(**implied | known)
 
 
 @dataclass(frozen=True)

@@ -29,10 +29,8 @@ class Parent:
     sha256: str  # of its weight files' digests
     revision: str | None = None  # on the Hub
     license: str | None = None
+    generation: Table | None = None  # its stop ids and sampling, as `transformers` has them
     any_architecture: bool | None = None  # whether `transformers` runs it, as for a drafter
-    generation: Table | None = (
-        None  # its stop ids and sampling settings, as `transformers` has them
-    )
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,8 @@ class Drafting:
             self.drafter.context(reading.features, self.kernels),
         )
         leaves = [(k.detach().requires_grad_(), v.detach().requires_grad_()) for k, v in context]
-        weight, bias, targets = self.head.weight, self.head.bias, reading.likeliest
+        weight: Tensor = self.head.weight
+        bias, targets = self.head.bias, reading.likeliest
         if common is not None:
             ids = self._rivals(example, reading, common)
             weight, targets = weight[ids], torch.searchsorted(ids, targets)

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+from clanker.data.messages import Conversation
 from clanker.errors import UsageError, unreadable_as
 from clanker.prep.file_scan import FileScan
 from clanker.prep.formats.csv_rows import read_csv
 from clanker.prep.formats.json_records import read_json
 from clanker.prep.formats.not_text import HEAD_BYTES, refuse_if_not_text
 from clanker.prep.formats.text import read_text
-from clanker.prep.records.conversations import Conversation
 from clanker.serialization.text_files import decoded, decompressed, is_seven_bit
 
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
@@ -72,6 +72,11 @@ def _check(raw: IO[bytes], scan: FileScan, *, holds_records: bool) -> None:
         refuse_if_not_text(head, scan.name, holds_records=holds_records)
     if scan.options.split_on and holds_records:
         scan.notices.append(f"--split-on is for plain text, and leaves {scan.name} as it is.")
+    elif scan.options.drops_answers and not holds_records:
+        scan.notices.append(
+            f"{scan.name} is plain text, which a drafter learns as it is. For the parent to answer "
+            "prompts, which teaches more, give JSONL or CSV with a field `prompt`."
+        )
     elif scan.options.text_fields and not holds_records:
         scan.notices.append(
             f"--text-field does not apply to {scan.name}, which its suffix makes plain text."

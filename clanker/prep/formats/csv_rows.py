@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import IO
 
 from clanker.console.log import counted
+from clanker.data.messages import Conversation
 from clanker.prep.file_scan import MAX_RECORD_CHARS, FileScan, Records
 from clanker.prep.formats.csv_header import (
     HEAD_LINES,
@@ -17,7 +18,6 @@ from clanker.prep.formats.csv_header import (
 )
 from clanker.prep.formats.text import bounded_lines
 from clanker.prep.records import legacy
-from clanker.prep.records.conversations import Conversation
 from clanker.prep.records.field_choice import read_records
 
 _LINES_TO_JUDGE_QUOTES = 1000

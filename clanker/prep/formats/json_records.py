@@ -5,16 +5,18 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
+from clanker.data.messages import Conversation
 from clanker.errors import UsageError
 from clanker.prep.file_scan import MAX_NESTING, MAX_RECORD_CHARS, FileScan, Records, flattened
 from clanker.prep.formats.text import bounded_lines
 from clanker.prep.records import legacy
-from clanker.prep.records.conversations import Conversation, as_turns
 from clanker.prep.records.field_choice import names_the_text, read_records
+from clanker.prep.records.turns import as_turns
 
 _BLOCK_CHARS = 1 << 20
 _MAX_WRAPPER_FIELDS = 1000
-_DECODER = json.JSONDecoder(strict=False, parse_int=float)  # a number may have any digit count
+# A number may have any count of digits, and `int` refuses very many.
+_DECODER = json.JSONDecoder(strict=False, parse_int=lambda n: int(n) if len(n) < 300 else float(n))
 _BLANK = re.compile(r"[\s\ufeff\x1a]*")  # files joined end to end bring their marks along
 
 _Values = Iterator[tuple[Any, int]]  # each with its line number

@@ -11,12 +11,12 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from clanker.data.messages import Conversation
 from clanker.errors import UsageError
 from clanker.prep.file_scan import MAX_RECORD_CHARS, FileScan
 from clanker.prep.records import legacy
-from clanker.prep.records.conversations import Conversation
 from clanker.prep.records.field_choice import SAMPLE_RECORDS, choose_layout
-from clanker.prep.records.layout import Layout
+from clanker.prep.records.layout import Layout, reader_for
 
 _BATCH_BYTES = 8_000_000
 _MAX_BYTES_PER_CHAR = 4
@@ -40,9 +40,12 @@ def read_columnar(
             table = _Parquet(file, scan, shuffle) if is_parquet else _Arrow(file, magic)
             schema = _flat(table.schema.empty_table()).schema
             layout = _layout(table, schema, scan)
-            columns = [name for name in dict.fromkeys(layout.fields) if name in schema.names]
+            columns = _columns(table.schema.names, schema.names, layout, scan)
+            is_nested = any(pa.types.is_nested(kind) for kind in table.schema.types)
             for first_row, batch in table.batches(columns):
                 for row, record in enumerate(_records(batch, columns), start=first_row + 1):
+                    if is_nested and scan.options.reads_every_field:
+                        record = {name: _without_nulls(value) for name, value in record.items()}
                     yield from layout.documents(record, f"row {row}", scan)
         except (pa.ArrowException, UnicodeDecodeError) as error:
             raise UsageError(f"{scan.name} is not valid Parquet or Arrow: {error}") from None
@@ -102,10 +105,28 @@ def _flat(batch: Any) -> Any:
     return table
 
 
+def _columns(
+    outer: list[str], flat: list[str], layout: Layout | legacy.OneField, scan: FileScan
+) -> list[str]:
+    """Those that are read. The others are named as left out."""
+    names = dict.fromkeys([*outer, *flat]) if scan.options.reads_every_field else flat
+    columns = [name for name in names if layout.reads(name)]
+    scan.leave_out_fields(dict.fromkeys(outer, True), columns)
+    return columns
+
+
+def _without_nulls(value: Any) -> Any:
+    """A column gives each of its objects the keys of all, with null for those that it lacks."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
 def _records(batch: Any, columns: list[str]) -> Iterator[dict[str, Any]]:
-    table = batch if set(columns) <= set(batch.schema.names) else _flat(batch)
-    for offset in range(0, len(table), 1024):
-        values = [table.column(name).slice(offset, 1024).to_pylist() for name in columns]
+    flat = batch if set(columns) <= set(batch.schema.names) else _flat(batch)
+    held = [(batch if name in batch.schema.names else flat)[name] for name in columns]
+    for offset in range(0, len(batch), 1024):
+        values = [column.slice(offset, 1024).to_pylist() for column in held]
         yield from (dict(zip(columns, row, strict=True)) for row in zip(*values, strict=True))
 
 
@@ -115,9 +136,11 @@ def _layout(table: _Parquet | _Arrow, schema: Any, scan: FileScan) -> Layout | l
         names = [field.name for field in with_strings if not pa.types.is_nested(field.type)]
         return legacy.choose_field(schema.names, names, scan)
     names = [field.name for field in with_strings if "binary" not in str(field.type)]
+    if names and scan.options.reads_every_field:  # an answer may be a number, or an object
+        names = list(dict.fromkeys([*names, *filter(reader_for(scan).reads, table.schema.names)]))
     sample: list[dict[str, Any]] = []
     for _, batch in table.batches(names):
-        sample += _flat(batch.slice(0, SAMPLE_RECORDS)).select(names).to_pylist()
+        sample += _records(batch.slice(0, SAMPLE_RECORDS), names)
         if len(sample) >= SAMPLE_RECORDS or batch.nbytes > _BATCH_BYTES / 2:
             break
     if not names:

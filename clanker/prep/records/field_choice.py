@@ -4,11 +4,13 @@ import itertools
 import re
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
+from clanker.data.messages import Conversation
 from clanker.errors import UsageError
 from clanker.prep.file_scan import (
+    JOINER,
     TEXT_NAMES,
     FileScan,
     Records,
@@ -18,14 +20,15 @@ from clanker.prep.file_scan import (
 )
 from clanker.prep.records.conversations import (
     ANSWER_NAMES,
-    INPUT_NAMES,
+    CHOSEN,
     MESSAGES_NAMES,
     PROMPT_NAMES,
-    Conversation,
-    as_turns,
-    is_turn,
+    QUESTION,
+    ConversationReader,
 )
-from clanker.prep.records.layout import JOINER, Exchange, Layout
+from clanker.prep.records.layout import Layout, Reader, reader_for
+from clanker.prep.records.legacy_conversations import LegacyReader
+from clanker.prep.records.turns import as_turns, is_turn
 
 SAMPLE_RECORDS = 100
 _SAMPLE_CHARS = 2_000_000
@@ -80,6 +83,8 @@ def names_the_text(names: Iterable[str], scan: FileScan) -> bool:
     if asked := scan.options.text_fields:
         return found.issuperset(map(normal_name, asked))
     usual = {*TEXT_NAMES, *MESSAGES_NAMES, *(["prompt"] if scan.for_prompts else [])}
+    if scan.options.reads_every_field:
+        usual |= {CHOSEN, *((*PROMPT_NAMES, QUESTION) if scan.options.prompts else ())}
     return bool(found & usual or (found & set(PROMPT_NAMES) and found & set(ANSWER_NAMES)))
 
 
@@ -95,23 +100,35 @@ def choose_layout(sample: Sequence[Any], scan: FileScan, names: Sequence[str] = 
         name = _text_field(_fields(records, names), scan)
         scan.choice = f"text in {name!r}"
         return Layout((name,))
-    spelling = {normal_name(name): name for record in records for name in record}
-    messages = tuple(spelling.get(name, name) for name in MESSAGES_NAMES)
-    layout = Layout(TEXT_NAMES[:1], messages, system=spelling.get("system", "system"))
-    held = [name for name in messages if any(as_turns(record.get(name)) for record in records)]
-    choices = [f"conversations in {name!r}" for name in held]
-    rest = [record for record in records if not any(name in record for name in held)]
+    reader, choices, rest = _conversations(records, scan)
     if any(map(is_turn, rest)) and all(_is_bare_turn(record) for record in rest):
         problem = "has a message in each record. Put each conversation's in one list, `messages`"
         raise _refusal(problem, _fields(rest, names), scan)
-    if exchange := _exchange(spelling, rest):
-        layout = replace(layout, exchange=exchange)
-        choices.append(f"conversations from {_listed(exchange.fields)}")
-    elif rest and (not held or names_the_text(itertools.chain(*rest), scan)):
-        layout = replace(layout, text=(_text_field(_fields(rest, names), scan),))
-        choices.append(f"text in {layout.text[0]!r}")
+    layout = Layout(TEXT_NAMES[:1], reader)
+    if rest:
+        layout = _text_layout((_text_field(_fields(rest, names), scan),), scan, reader)
+        choices.append(scan.choice)
     scan.choice = ", and ".join(choices)
     return layout
+
+
+def _conversations(
+    records: list[dict[str, Any]], scan: FileScan
+) -> tuple[Reader, list[str], list[dict[str, Any]]]:
+    """Their reader, what it reads in words, and the records that must hold text instead."""
+    if not scan.options.reads_every_field:
+        legacy, rest = LegacyReader.of_sample(records)
+        holds_text = len(rest) == len(records) or names_the_text(itertools.chain(*rest), scan)
+        return legacy, ["conversations"] * (len(rest) < len(records)), rest if holds_text else []
+    reader, read, rest = ConversationReader(), dict[str, dict[str, None]](), []
+    for record in records:
+        if choice := reader.choice(record, scan):
+            read.setdefault(choice[0], {}).update(dict.fromkeys(choice[1]))
+        else:
+            rest.append(record)
+    if read and not any(normal_name(name) in TEXT_NAMES for name in itertools.chain(*rest)):
+        rest = []
+    return reader, [f"{words} {_listed(list(used))}" for words, used in read.items()], rest
 
 
 def refuse_fields(problem: str, records: Sequence[dict[str, Any]], scan: FileScan) -> UsageError:
@@ -132,31 +149,21 @@ def _asked_layout(fields: list[_Field], scan: FileScan) -> Layout:
     names = tuple(field.name for field in chosen)
     if len(chosen) == 1 and chosen[0].has_turns and not scan.for_prompts:
         scan.choice = f"conversations in {names[0]!r}"
-        return Layout(names, messages=names)
+        return Layout(names, reader_for(scan, names[0]))
+    return _text_layout(names, scan, None)
+
+
+def _text_layout(names: tuple[str, ...], scan: FileScan, reader: Reader | None) -> Layout:
+    """For a drafter, one field that has no usual name for text holds prompts."""
+    if scan.options.drops_answers and len(names) == 1 and normal_name(names[0]) not in TEXT_NAMES:
+        scan.choice = f"prompts in {names[0]!r}"
+        return Layout(names, ConversationReader(names[0]))
     scan.choice = f"text in {_listed(names)}"
-    return Layout(names)
+    return Layout(names, reader)
 
 
 def _is_bare_turn(record: dict[str, Any]) -> bool:
     return set(map(normal_name, record)) in ({"role", "content"}, {"from", "value"})
-
-
-def _exchange(spelling: dict[str, str], records: list[dict[str, Any]]) -> Exchange | None:
-    def first(names: Sequence[str]) -> str | None:
-        present = (spelling[name] for name in names if name in spelling)
-        return next((name for name in present if any(holds_text(r, name) for r in records)), None)
-
-    def holds_text(record: dict[str, Any], name: str) -> bool:
-        return isinstance(record.get(name), str) or bool(as_turns(record.get(name)))
-
-    prompt, answer = first(PROMPT_NAMES), first(ANSWER_NAMES)
-    if prompt is None or answer is None:
-        return None
-    # The first records may all lack an input that later ones have.
-    extra = first(INPUT_NAMES) or spelling.get(INPUT_NAMES[0], INPUT_NAMES[0])
-    return Exchange(
-        prompt, extra if "instruction" in spelling or first(INPUT_NAMES) else None, answer
-    )
 
 
 def _text_field(fields: list[_Field], scan: FileScan) -> str:

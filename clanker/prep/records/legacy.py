@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from clanker.errors import UsageError
-from clanker.prep.file_scan import FileScan, Records, flattened, normal_name
-from clanker.prep.records.layout import MISSING, look_up
+from clanker.prep.file_scan import MISSING, FileScan, Records, flattened, look_up, normal_name
 
 _NAMES = ("text", "content", "contents", "body", "document", "raw_content", "article", "code")
 _RECORDS_TO_FIND_FIELD = 10
@@ -21,6 +20,9 @@ class OneField:
     """As `Layout`, for one field that must hold a string."""
 
     fields: tuple[str]
+
+    def reads(self, name: str) -> bool:
+        return name in self.fields
 
     def documents(self, record: Any, place: str, scan: FileScan) -> Iterator[str]:
         value = look_up(record, self.fields[0]) if isinstance(record, dict) else record

@@ -1,0 +1,106 @@
+"""A model's tokenizer and chat template, and the requests that they make of text."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from clanker.console.log import log
+from clanker.data.chat_encoder import ChatEncoder, chat_encoder, stop_ids_of
+from clanker.data.chat_format import ChatFormat
+from clanker.errors import UsageError
+from clanker.inference.generation import Healing, Request
+from clanker.inference.options import SamplingOptions
+from clanker.model_loading.files import ModelFiles
+from clanker.model_loading.generation_config import sampling_in, stop_ids_in, unsupported_in
+from clanker.options import flag_name
+
+
+class TextModel:
+    """It has no weights. A subclass loads them, for our network or for `transformers`."""
+
+    def __init__(self, files: ModelFiles) -> None:
+        self.files, self.kind, self.tokenizer = files, files.stage.kind, files.load_tokenizer()
+        self.chat_format = ChatFormat.beside(files.tokenizer_file)
+        self.start_id = files.provenance.start_id if files.provenance else self.tokenizer.start_id
+        self.start = [] if self.start_id is None else [self.start_id]  # what precedes a text
+        self.generation = files.generation()
+        self._healings: dict[str, Healing] = {}
+        self._said: set[str] = set()
+
+    def continuation(
+        self,
+        prompt: str | Sequence[int],
+        new_tokens: int,
+        number: int = 0,
+        stop: Sequence[str] = (),
+        *,
+        heal: bool = True,
+    ) -> Request:
+        """A text follows the model's start token. A prompt of ids is taken as it is."""
+        if new_tokens < 1:
+            raise UsageError(f"max_new_tokens must be 1 or more, not {new_tokens}.")
+        if "" in stop:
+            raise UsageError("A stop text must not be empty.")
+        if not isinstance(prompt, str):
+            return Request((list(prompt), new_tokens), self.stop_ids, tuple(stop), number)
+        ids, healing = self._healed(prompt) if heal else (self.tokenizer.encode(prompt), None)
+        parts = (self.start + ids, new_tokens)
+        return Request(parts, self.stop_ids, tuple(stop), number, healing, len(self.start))
+
+    @cached_property
+    def stop_ids(self) -> frozenset[int]:
+        return stop_ids_of(self.chat_format, self.tokenizer).union(stop_ids_in(self.generation))
+
+    def chat_defaults(self, options: SamplingOptions) -> SamplingOptions:
+        """`options`, with the model's own sampling settings for those that are not given."""
+        own = sampling_in(self.generation)
+        if own := {name: value for name, value in own.items() if getattr(options, name) is None}:
+            flags = (f"{flag_name(name)} {value:g}" for name, value in own.items())
+            self._say_once(f"Sampling with the model's own settings: {', '.join(flags)}.")
+        if unused := unsupported_in(self.generation):
+            self._say_once(f"Of the model's own settings, we do not apply {', '.join(unused)}.")
+        return replace(options, **own)
+
+    def _say_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            log.info("%s", message)
+
+    def answer(
+        self, messages: Sequence[Any], new_tokens: int, number: int = 0, stop: Sequence[str] = ()
+    ) -> Request:
+        return self.continuation(self.chat_ids(messages), new_tokens, number, stop)
+
+    def chat_ids(self, messages: Sequence[Any]) -> list[int]:
+        """The conversation in the model's template, up to where the assistant's turn begins."""
+        return self.require_chat().prompt(messages)
+
+    def require_chat(self) -> ChatEncoder:
+        if self.chat_format is None:
+            raise UsageError(
+                f"{self.files.name} has no chat template, so it can only continue text. Train on "
+                "conversations, or start from a model that has one."
+            )
+        return chat_encoder(self.chat_format, self.tokenizer)
+
+    def _healed(self, prompt: str) -> tuple[list[int], Healing | None]:
+        """Token healing: trailing spaces are left to the next token, which begins with them."""
+        ids, decode = self.tokenizer.encode(prompt), self.tokenizer.decode
+        if not prompt.endswith(" ") or not ids:
+            return ids, None
+        spaces = decode(ids)[len(decode(ids[:-1])) :]
+        if not spaces or spaces.strip(" "):
+            return ids, None
+        if spaces not in self._healings:
+            spellings = enumerate(self._spellings)
+            others = frozenset(id_ for id_, text in spellings if not text.startswith(spaces))
+            self._healings[spaces] = Healing(spaces, others)
+        return ids[:-1], self._healings[spaces]
+
+    @cached_property
+    def _spellings(self) -> list[str]:
+        """Each token's text after another's, since some decoders drop a text's first space."""
+        word, decode = self.tokenizer.encode("a"), self.tokenizer.decode
+        skipped = len(decode(word))
+        return [decode([*word, id_])[skipped:] for id_ in range(self.tokenizer.vocab_size)]
