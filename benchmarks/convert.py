@@ -56,8 +56,7 @@ def tokens_per_pass(generations: Sequence[Generation]) -> float | None:
     return sum(each.new_tokens for each in generations) / passes if passes else None
 
 
-def loops(generation: Generation) -> bool:
-    ids = generation.ids[generation.request.given_tokens :]
+def has_loop(ids: Sequence[int]) -> bool:
     runs = [tuple(ids[at : at + _LOOP_TOKENS]) for at in range(len(ids) - _LOOP_TOKENS + 1)]
     return len(set(runs)) < len(runs)
 
@@ -137,7 +136,7 @@ def on_chat(asked: argparse.Namespace, folder: Path) -> dict[str, Any]:
     requests = [model.answer([question], _NEW_TOKENS) for question in tested]
     causal, drafted = (greedy(model, requests, name) for name in ("causal", "speculative"))
     speedups, agrees_with_stock = beside_stock(model, requests[:_TIMED_QUESTIONS])
-    straight = [each for each in drafted if not loops(each)]
+    straight = [each for each in drafted if not has_loop(each.ids[each.request.given_tokens :])]
     assert model.files.provenance is not None
     return {
         "tokens_per_pass": tokens_per_pass(drafted),

@@ -1,6 +1,6 @@
-"""Speed, MFU and memory on a real GPU: each recipe's stages, their baselines, and decoding.
+"""Speed, MFU and memory on a real GPU: each recipe's stages, baselines, drafting and decoding.
 
-It needs torch 2.11 or newer, numpy, safetensors and click, and for decoding's baseline
+It needs torch 2.11 or newer, numpy, safetensors and click, and for drafting and decoding's baseline
 `transformers`. Each figure is printed as it comes, the most wanted first. Batches are drawn
 beforehand. MFU counts only the attention that is computed.
 """
@@ -20,6 +20,7 @@ import torch
 
 from benchmarks.compiled_baseline import CompiledBaseline
 from benchmarks.gpu_decoding import decoding, stock_decoding
+from benchmarks.gpu_drafting import drafting
 from benchmarks.reporting import machine, parser
 from benchmarks.workload import NAMES, Workload
 from clanker.devices import kernel_choice
@@ -159,7 +160,7 @@ def main() -> None:
     jobs = [(ours, name) for name in asked.workloads]
     baselines = [(baseline, name) for name in asked.workloads if name in SIZES]
     failed = False
-    decoders = [(job, asked.workloads[0]) for job in (decoding, stock_decoding)]
+    decoders = [(job, asked.workloads[0]) for job in (drafting, decoding, stock_decoding)]
     for job, name in [*jobs[:1], *baselines[:1], *decoders, *jobs[1:], *baselines[1:]]:
         arguments = (job, name, torch.device(asked.device), asked.json)
         if problem := _in_process_until(deadline, arguments):

@@ -10,15 +10,18 @@ import torch
 
 from clanker.data.options import PrepOptions, WorkerOptions
 from clanker.data.template_arguments import as_flags
+from clanker.errors import UsageError
 from clanker.evaluation.bound import Bound, eval_set_for
 from clanker.evaluation.options import DEFAULT_TOKENS
 from clanker.evaluation.text import Text
 from clanker.inference.generation import Generation, Request
 from clanker.inference.loaded_model import LoadedModel
+from clanker.inference.loading import Writer, load_writer
 from clanker.inference.options import DEFAULT_ANSWER_TOKENS, DEFAULT_NEW_TOKENS, SamplingOptions
 from clanker.model_loading.files import open_model
 from clanker.monitoring.step_report import StepReport
 from clanker.options import checked
+from clanker.recipe.objectives import NO_LANGUAGE_MODEL
 from clanker.run_control.given_data import request_for
 from clanker.run_control.options import TrainOptions
 from clanker.run_control.reader import read_status
@@ -32,8 +35,14 @@ __all__ = ["Bound", "LanguageModel", "Status", "StepReport", "load", "prepare", 
 class LanguageModel:
     """A model to generate and score with. `clanker.load` makes one."""
 
-    def __init__(self, model: LoadedModel) -> None:
+    def __init__(self, model: Writer) -> None:
         self._model = model
+
+    @property
+    def _scorer(self) -> LoadedModel:
+        if not isinstance(self._model, LoadedModel):
+            raise UsageError(NO_LANGUAGE_MODEL)
+        return self._model
 
     def generate(
         self,
@@ -59,10 +68,16 @@ class LanguageModel:
         *,
         max_new_tokens: int = DEFAULT_ANSWER_TOKENS,
         stop: Sequence[str] = (),
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        template_arg: Mapping[str, Any] | None = None,
         **sampling: Any,
     ) -> str:
-        """The assistant's answer. A message is `{"role": "user", "content": "..."}`."""
-        request = self._model.answer(messages, max_new_tokens, stop=_listed(stop))
+        """The assistant's answer. A message is `{"role": "user", "content": "..."}`.
+
+        `tools` and `template_arg`, such as `{"enable_thinking": False}`, go to the chat template.
+        """
+        ids = self._model.chat_ids(messages, tools, template_arg)
+        request = self._model.continuation(ids, max_new_tokens, stop=_listed(stop))
         options = self._model.chat_defaults(checked(SamplingOptions, sampling))
         return self._model.generator([request]).run([request], options)[0].text
 
@@ -73,13 +88,13 @@ class LanguageModel:
 
     def logits(self, ids: Sequence[int]) -> torch.Tensor:
         """Each id's row predicts the next token or, if attention looks both ways, its own."""
-        return self._model.logits(ids)
+        return self._scorer.logits(ids)
 
     def score(
         self, texts: Sequence[str], *, seq_len: int | None = None, max_tokens: int = DEFAULT_TOKENS
     ) -> Bound:
         """The likelihood bound on these documents, and the exact likelihood where there is one."""
-        model = self._model
+        model = self._scorer
         text = Text.of_documents(model, _listed(texts))
         eval_set = eval_set_for(model, text.rows, seq_len, max_tokens)
         losses = eval_set.losses(model.network, model.kernels)
@@ -105,7 +120,7 @@ def load(
     `parent` says where an adapter's parent is, if that is not where the adapter says.
     """
     files = open_model(os.fspath(model)).with_parent_at(os.fspath(parent) if parent else None)
-    return LanguageModel(LoadedModel(files, device, compile))
+    return LanguageModel(load_writer(files, device, compile))
 
 
 def prepare(out_dir: str | os.PathLike[str], **options: Any) -> Path:

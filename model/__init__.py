@@ -11,6 +11,7 @@ from .decode.graphs import Graphs
 from .decode.queries import Answer, Decoder, Draw, Layout, Prefill, Query
 from .decode.runner import Runner, Task
 from .decode.sequence import Decoding, Sampling
+from .drafter.initialization import aim_heads, initialize_drafter, scale_features
 from .drafter.loss import Drafting, Reading, count_passes
 from .drafter.network import Drafter
 from .flash import has_flash_3, use_flash_3

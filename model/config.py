@@ -18,5 +18,8 @@ class NetworkConfig:
     norm_eps: float = 1e-6
     rope_theta: float = 10_000.0  # the base, NTK scaling included
     rope_bands: tuple[float, float, float, float] | None = None
+    rope_yarn: tuple[float, float, float, float, float] | None = None
+    layers_without_rope: tuple[int, ...] | None = None
+    qkv_bias: bool = False
     adapter_rank: int = 0  # above 0, every projection has an adapter, which only noisy tokens use
     frozen: bool = False  # whether the weights outside the adapter get no gradient

@@ -25,7 +25,7 @@ def initialize(network: Network, scheme: str, seed: int) -> Network:
     generator = torch.Generator().manual_seed(seed)
     for name, weight in network.named_parameters():
         if weight.ndim == 1:
-            weight.fill_(1)
+            weight.fill_(0 if name.endswith("bias") else 1)
         else:
             std = _USUAL_STD if scheme == "normal" else _scaled_std(name, network.config)
             weight.copy_(torch.randn(weight.shape, generator=generator) * std)

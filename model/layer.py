@@ -23,9 +23,9 @@ class SelfAttention(nn.Module):
         super().__init__()
         self.head_dim = config.head_dim
         q_width, kv_width = config.n_heads * config.head_dim, config.n_kv_heads * config.head_dim
-        self.q_proj = Projection(config.d_model, q_width, config.adapter_rank)
-        self.k_proj = Projection(config.d_model, kv_width, config.adapter_rank)
-        self.v_proj = Projection(config.d_model, kv_width, config.adapter_rank)
+        self.q_proj = Projection(config.d_model, q_width, config.adapter_rank, config.qkv_bias)
+        self.k_proj = Projection(config.d_model, kv_width, config.adapter_rank, config.qkv_bias)
+        self.v_proj = Projection(config.d_model, kv_width, config.adapter_rank, config.qkv_bias)
         self.o_proj = Projection(q_width, config.d_model, config.adapter_rank)
         head_norm = nn.RMSNorm if config.qk_norm else nn.Identity
         self.q_norm = head_norm(config.head_dim, eps=config.norm_eps)
@@ -41,8 +41,9 @@ class FeedForward(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, config: NetworkConfig) -> None:
+    def __init__(self, config: NetworkConfig, number: int = 0) -> None:
         super().__init__()
+        self.has_rope = number not in (config.layers_without_rope or ())
         self.input_layernorm = nn.RMSNorm(config.d_model, eps=config.norm_eps)
         self.self_attn = SelfAttention(config)
         self.post_attention_layernorm = nn.RMSNorm(config.d_model, eps=config.norm_eps)
@@ -59,6 +60,8 @@ class Block(nn.Module):
     ) -> Tensor:
         """`x` is [tokens, d_model]. `gate` says which tokens go through the adapter."""
         x, layer = x.to(kernels.residual or x.dtype), self.self_attn
+        if not self.has_rope:  # a turn by no angle, so that all layers share their graphs
+            cos, sin = torch.ones_like(cos), torch.zeros_like(sin)
         x, q, k, v = kernels.fuse(_before_attention)(self, x, kernels.dtype, gate)
         q = kernels.fuse(normalize_and_rotate)(layer.q_norm, q, cos, sin)
         k = kernels.fuse(normalize_and_rotate)(layer.k_norm, k, cos, sin)

@@ -21,7 +21,7 @@ from .head import Teacher, chunk_rows, weighted_loss
 from .kernels import Kernels
 from .layer import Block
 from .projection import Projection
-from .rope import frequencies, rotations
+from .rope import frequencies, rotations, yarn_frequencies
 
 
 def is_adapter_weight(name: str) -> bool:
@@ -34,7 +34,7 @@ class Network(nn.Module):
         self.config = config
         table = torch.empty(config.vocab_size, config.d_model)
         self.embed_tokens = nn.Embedding.from_pretrained(table, freeze=False)
-        self.layers = nn.ModuleList(Block(config) for _ in range(config.n_layers))
+        self.layers = nn.ModuleList(Block(config, number) for number in range(config.n_layers))
         self.norm = nn.RMSNorm(config.d_model, eps=config.norm_eps)
         if not config.tie_embeddings:
             self.lm_head = nn.Linear(config.d_model, config.vocab_size, bias=False)
@@ -170,7 +170,10 @@ class Network(nn.Module):
     def _rotations(self, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         config, device = self.config, positions.device
         speeds = frequencies(config.head_dim, config.rope_theta, config.rope_bands, device)
-        return rotations(positions, speeds, dtype)
+        if (yarn := config.rope_yarn) is None:
+            return rotations(positions, speeds, dtype)
+        cos, sin = rotations(positions, yarn_frequencies(speeds, config.rope_theta, yarn), dtype)
+        return cos * yarn[-1], sin * yarn[-1]
 
     def _final(self, x: Tensor, wanted: Tensor) -> Tensor:
         return self.norm(x.index_select(0, wanted).to(self.norm.weight.dtype))
@@ -184,7 +187,7 @@ class Network(nn.Module):
     @torch.no_grad()
     def sharpen(self, factor: float) -> None:
         """Multiply every attention logit. It is done in the weights, so an export has it too."""
-        suffix = "q_norm.weight" if self.config.qk_norm else "q_proj.weight"
+        suffix = "q_norm.weight" if self.config.qk_norm else ("q_proj.weight", "q_proj.bias")
         for name, weight in self.named_parameters():
             if factor != 1 and name.endswith(suffix):
                 weight.mul_(factor)

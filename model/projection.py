@@ -30,8 +30,10 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
 
 
 class Projection(nn.Linear):
-    def __init__(self, in_width: int, out_width: int, adapter_rank: int = 0) -> None:
-        super().__init__(in_width, out_width, bias=False)
+    def __init__(
+        self, in_width: int, out_width: int, adapter_rank: int = 0, bias: bool = False
+    ) -> None:
+        super().__init__(in_width, out_width, bias=bias)
         self.adapter_rank = adapter_rank
         if adapter_rank:
             self.adapter_in = nn.Parameter(torch.empty(adapter_rank, in_width))
@@ -40,6 +42,8 @@ class Projection(nn.Linear):
     def forward(self, x: Tensor, gate: Gate = False) -> Tensor:
         """In the type of `x`, which is [tokens, in_width]."""
         out = linear(x, self.weight.to(x.dtype))
+        if self.bias is not None:
+            out = out + self.bias.to(x.dtype)
         if not self.adapter_rank or gate is False:
             return out
         low_rank = F.linear(x, self.adapter_in.to(x.dtype))

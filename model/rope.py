@@ -1,5 +1,7 @@
 """Rotary position embeddings (Su et al., RoFormer). Static NTK scaling is only a larger base."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -16,6 +18,19 @@ def frequencies(
     turns = speeds * original_len / (2 * torch.pi)
     kept = ((turns - few_turns) / (many_turns - few_turns)).clamp(0, 1)
     return speeds * (kept + (1 - kept) / factor)
+
+
+def yarn_frequencies(speeds: Tensor, base: float, yarn: tuple[float, ...]) -> Tensor:
+    """YaRN (Peng et al.) also slows the slow rotations, along a ramp over whole dimensions."""
+    factor, original_len, many_turns, few_turns, _ = yarn
+    first, last = (
+        len(speeds) * math.log(original_len / (2 * math.pi * turns)) / math.log(base)
+        for turns in (many_turns, few_turns)
+    )
+    first, last = max(math.floor(first), 0), min(math.ceil(last), 2 * len(speeds) - 1)
+    dimensions = torch.arange(len(speeds), dtype=speeds.dtype, device=speeds.device)
+    slowed = ((dimensions - first) / (last - first or 0.001)).clamp(0, 1)
+    return speeds * (1 - slowed + slowed / factor)
 
 
 def rotations(positions: Tensor, speeds: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

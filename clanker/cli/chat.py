@@ -11,6 +11,7 @@ from clanker.cli.live_text import live_text
 from clanker.cli.subcommand import command_of
 from clanker.console.log import log, printable
 from clanker.data.messages import Message
+from clanker.data.template_arguments import template_arg_option
 from clanker.inference.options import (
     DEFAULT_ANSWER_TOKENS,
     DeviceOptions,
@@ -20,7 +21,7 @@ from clanker.inference.options import (
 from clanker.options import COUNT, option
 
 if TYPE_CHECKING:
-    from clanker.inference.loaded_model import LoadedModel
+    from clanker.inference.text_model import TextModel
 
 _HELP = "Type a message. /new starts over, and /exit or Ctrl-D ends.\n"
 
@@ -31,6 +32,7 @@ class ChatOptions:
     max_new_tokens: int = option(
         "Maximum tokens in an answer.", COUNT, default=DEFAULT_ANSWER_TOKENS
     )
+    template_arg: tuple[str, ...] | None = template_arg_option()
 
 
 @command_of(
@@ -53,10 +55,11 @@ def command(
 
     files = open_model(name).with_parent_at(parent.parent)
 
-    from clanker.inference.loaded_model import LoadedModel
+    from clanker.inference.loading import load_writer
 
-    model = LoadedModel(files, device.device, device.compiled)
+    model = load_writer(files, device.device, device.compiled)
     model.require_chat()
+    model.set_template_arguments(options.template_arg)
     sampling = model.chat_defaults(sampling)
     generator, limit = model.generator(), options.max_new_tokens
     generator.sampling(sampling)  # a strategy that it lacks is refused before the first message
@@ -93,7 +96,7 @@ def _lines() -> Iterator[str]:
                 yield line
 
 
-def _truncated(model: "LoadedModel", opening: list[Message], turns: list[Message]) -> list[Message]:
+def _truncated(model: "TextModel", opening: list[Message], turns: list[Message]) -> list[Message]:
     """Less the oldest exchanges, while they leave under a quarter of the context for an answer."""
     kept = turns
     while len(kept) > 1 and len(model.chat_ids(opening + kept)) > 0.75 * model.files.window:

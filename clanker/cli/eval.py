@@ -28,10 +28,15 @@ def command(
     files = open_model(name).with_parent_at(parent.parent)
     files.warn_if_interim()
     from clanker.evaluation.command import evaluate
+    from clanker.evaluation.speed import speed_of
     from clanker.inference.loaded_model import LoadedModel
+    from clanker.inference.loading import load_writer
     from clanker.monitoring.lengths_page import render_lengths
 
-    table, words = evaluate(LoadedModel(files, device.device, device.compiled), options)
+    if options.speed:
+        table, words = speed_of(load_writer(files, device.device, device.compiled), options)
+    else:
+        table, words = evaluate(LoadedModel(files, device.device, device.compiled), options)
     if options.plot:
         options.plot.write_text(render_lengths(files.name, table["lengths"]), encoding="utf-8")
         words += f"\nThe plot is in {options.plot}."

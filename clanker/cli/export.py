@@ -15,7 +15,9 @@ from clanker.options import PATH, option
 class ExportOptions:
     out: Path = option("The folder to make, or for gguf the file.", PATH, required=True)
     format: str = option(
-        "For transformers, or for llama.cpp.", click.Choice(["hf", "gguf"]), default="hf"
+        "For transformers, vLLM and SGLang, or for llama.cpp.",
+        click.Choice(["hf", "gguf"]),
+        default="hf",
     )
 
 
@@ -27,11 +29,16 @@ class ExportOptions:
 )
 def command(name: str, options: ExportOptions, parent: ParentOptions) -> None:
     """Write a model in a format that other programs load."""
+    from clanker.export.engines import engine_guide
     from clanker.model_loading.files import open_model
 
     model = open_model(name).with_parent_at(parent.parent)
     model.warn_if_interim()
-    if options.format == "gguf":
+    if options.format == "gguf" and model.is_drafter:
+        from clanker.export.drafter_gguf import write_drafter_gguf
+
+        write_drafter_gguf(model, options.out)
+    elif options.format == "gguf":
         from clanker.export.gguf import write_gguf
 
         write_gguf(model, options.out)
@@ -40,3 +47,7 @@ def command(name: str, options: ExportOptions, parent: ParentOptions) -> None:
 
         write_hf(model, options.out)
     print(printable(f"{model.name} is exported to {options.out}."))
+    if model.is_drafter:
+        out = str(options.out)
+        places = (None, out) if options.format == "gguf" else (out, None)
+        print(printable(f"\n{engine_guide(model, *places)}"))

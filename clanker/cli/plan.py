@@ -10,6 +10,7 @@ from clanker.data.options import BUILTIN_SOURCE, DRAFT_SCALE, PrepOptions
 from clanker.data.stored_options import DEFAULT_SCALE, StoredOptions
 from clanker.devices.gpu_specs import DEFAULT_GPU, name_on_modal, parse_gpu
 from clanker.errors import UsageError
+from clanker.model_loading.published_drafter import published_table
 from clanker.options import PATH, POSITIVE, Lines, flag_name, given, option
 from clanker.planning import render
 from clanker.planning.advice import advise, best_of
@@ -72,7 +73,7 @@ class _Planner:
 
     def plan(self, asked: RecipeOptions, parent: KnownParent | None = None) -> Plan:
         card, count = self.machine.card, self.machine.count
-        recipe = new_recipe(asked, ranks=count, source=parent)
+        recipe = new_recipe(asked, ranks=count, source=parent, published=published_table(asked))
         vocab_size = recipe.data.vocab_size or find_size(recipe.size).vocab_size
         tokens = StoredOptions(scale=self.options.scale or recipe.data.scale).max_tokens
         if self.source_tokens is not None:
@@ -228,7 +229,7 @@ def _data_options(options: PlanOptions, meta: DataMeta | None) -> PrepOptions:
 
 
 def _parent(asked: RecipeOptions) -> KnownParent | None:
-    if (name := asked.init_from) is None:
+    if (name := asked.parent_model) is None:
         return None
     from clanker.model_loading.files import open_without_weights
     from clanker.prep.vocabulary import adopt_tokenizer

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from clanker.cli.live_text import live_text
 from clanker.cli.subcommand import OutputOptions, command_of, print_json
 from clanker.console.log import printable
+from clanker.data.template_arguments import template_arg_option
 from clanker.errors import UsageError
 from clanker.inference.options import (
     DEFAULT_NEW_TOKENS,
@@ -20,7 +21,7 @@ from clanker.serialization.text_files import decode
 
 if TYPE_CHECKING:
     from clanker.inference.generation import Generation, Request
-    from clanker.inference.loaded_model import LoadedModel
+    from clanker.inference.loading import Writer
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class PromptOptions:
         metavar="F",
     )
     chat: bool | None = flag("Answer the prompt, as a user's message in the model's chat template.")
+    template_arg: tuple[str, ...] | None = template_arg_option()
     stop: tuple[str, ...] | None = option(
         "End a sample before this text. Repeatable.", Lines(), multiple=True, metavar="TEXT"
     )
@@ -72,11 +74,14 @@ def command(
 
     if options.infill and (options.chat or options.stop):
         raise UsageError("--infill keeps a text's length, so it excludes --chat and --stop.")
+    if options.template_arg and not options.chat:
+        raise UsageError("--template-arg needs --chat.")
     files, prompts = open_model(name).with_parent_at(parent.parent), read_prompts(options)
 
-    from clanker.inference.loaded_model import LoadedModel
+    from clanker.inference.loading import load_writer
 
-    model = LoadedModel(files, device.device, device.compiled)
+    model = load_writer(files, device.device, device.compiled)
+    model.set_template_arguments(options.template_arg)
     sampling = model.chat_defaults(sampling) if options.chat else sampling
     asked = [(prompt, number) for prompt in prompts for number in range(options.samples)]
     requests = [_request(model, prompt, number, options) for prompt, number in asked]
@@ -94,7 +99,7 @@ def command(
         print(printable("\n\n---\n\n".join(record["text"] for record in records)))
 
 
-def _request(model: "LoadedModel", prompt: str, number: int, options: PromptOptions) -> "Request":
+def _request(model: "Writer", prompt: str, number: int, options: PromptOptions) -> "Request":
     if options.infill:
         return model.template(prompt, number)
     limits = (options.max_new_tokens, number, options.stop or ())

@@ -24,14 +24,16 @@ def command(
     device: DeviceOptions,
 ) -> None:
     """Serve a model with OpenAI's protocol. The sampling options are the requests' defaults."""
+    from clanker.export.engines import refuse_to_serve_drafter
     from clanker.model_loading.files import open_model
 
     options.check()
+    files = open_model(name).with_parent_at(parent.parent)
+    refuse_to_serve_drafter(files)
     server = import_extra("clanker.serving.server", "serve", "clanker serve")
     with server.listen(options) as listener:
         from clanker.inference.loaded_model import LoadedModel
         from clanker.serving.service import Service
 
-        files = open_model(name).with_parent_at(parent.parent)
         model = LoadedModel(files, device.device, device.compiled)
         server.serve(Service(model, sampling, capacity), listener, options.api_key)

@@ -3,18 +3,24 @@
 A place follows from the content, so the same text is the same source wherever it was sent from.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 from clanker.data.chat_format import CHAT_SOURCE_FILES
 from clanker.data.options import PrepOptions
 from clanker.launch.checks import asked_data
 from clanker.launch.options import LaunchOptions
-from clanker.model_loading.files import open_model
+from clanker.model_loading.files import ModelFiles, open_model
+from clanker.model_loading.published_drafter import PublishedDrafter, open_drafter
 from clanker.prep import specs
 from clanker.recipe.builtin import NAMES
+from clanker.recipe.resolve import asks_for_drafter
 from clanker.run_folder.lookup import find_path, is_hub_id
 from clanker.run_folder.run import check_run_name
+
+_Opener = Callable[[str], ModelFiles | PublishedDrafter]
 
 
 @dataclass
@@ -26,10 +32,17 @@ class Uploads:
     def rewrite(self, options: LaunchOptions) -> LaunchOptions:
         """The options as a container must be given them."""
         recipe, data = options.train.recipe, asked_data(options)
+        opener = partial(open_model, any_architecture=asks_for_drafter(recipe))
         if recipe.recipe not in (None, *NAMES):
             recipe = replace(recipe, recipe=self.source(str(recipe.recipe)))
-        if recipe.init_from:
-            recipe = replace(recipe, init_from=self.model(recipe.init_from))
+        if recipe.init_from and recipe.parent:
+            start, parent = (
+                self.model(recipe.init_from, open_drafter),
+                self.model(recipe.parent, opener),
+            )
+            recipe = replace(recipe, init_from=start, parent=parent)
+        elif recipe.init_from:
+            recipe = replace(recipe, init_from=self.model(recipe.init_from, opener))
         tokenizer, suffixes = specs.tokenizer_path(data.tokenizer), data.stored().suffix
         data = replace(
             data,
@@ -54,7 +67,7 @@ class Uploads:
         files = (*specs.list_files(str(path)).files, *filter(Path.is_file, beside))
         return str(self._add(specs.Listing(path.parent, files)) / path.name)
 
-    def model(self, name: str) -> str:
+    def model(self, name: str, opener: _Opener = open_model) -> str:
         """A folder here, a Hub id, or else a run on the volume, perhaps with a checkpoint of it."""
         if not find_path(name).exists():
             if is_hub_id(name) and not name.partition("/")[2].startswith(
@@ -63,11 +76,11 @@ class Uploads:
                 return name
             parts = map(check_run_name, name.removeprefix("checkpoints/").split("/"))
             return str(self.root.joinpath("checkpoints", *parts))
-        model = open_model(name)
+        model = opener(name)
         small = [
             path for path in model.folder.iterdir() if path.suffix in (".json", ".toml", ".jinja")
         ]
-        files = (*sorted(small), *model.weight_files, *model.adapter_files)
+        files = (*sorted(small), *model.weight_files, *getattr(model, "adapter_files", ()))
         return str(self._add(specs.Listing(model.folder, files)))
 
     def _add(self, listing: specs.Listing) -> PurePosixPath:

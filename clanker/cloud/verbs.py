@@ -250,7 +250,8 @@ def evaluate(
         uploads = laptop.uploads()
         text = options.text and uploads.source(options.text)
         against = options.against and uploads.model(options.against)
-        there = dataclasses.replace(options, text=text, against=against)
+        prompts = options.prompt_file and uploads.source(options.prompt_file)
+        there = dataclasses.replace(options, text=text, against=against, prompt_file=prompts)
         arguments = ["eval", *to_arguments(there), *to_arguments(output)]
         scores = laptop.use_model(name, arguments, uploads, gpu, tool.secret)
         print(scores if output.json else laptop.services.with_volume_names(scores), end="")

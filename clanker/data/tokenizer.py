@@ -22,7 +22,7 @@ MASK_TOKEN = "<|mask|>"
 EOT_SPELLINGS = (EOT_TOKEN, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 MASK_SPELLINGS = (MASK_TOKEN, "<mask>", "[MASK]")
 
-_BYTE_FALLBACK = re.compile(r"<0x[0-9A-F]{2}>")
+BYTE_FALLBACK = re.compile(r"<0x[0-9A-F]{2}>")
 
 
 def find_token(backend: tokenizers.Tokenizer, spellings: Sequence[str]) -> int | None:
@@ -125,7 +125,7 @@ class Tokenizer:
         return {"pre_tokenizer": table.get("pre_tokenizer"), "model": {**model, "vocab": None}}
 
     def _piece_bytes(self, token: str) -> int:
-        if _BYTE_FALLBACK.fullmatch(token):
+        if BYTE_FALLBACK.fullmatch(token):
             return 1
         if prefix := self._table["model"].get("continuing_subword_prefix"):
             token = token.removeprefix(prefix) if token.startswith(prefix) else " " + token

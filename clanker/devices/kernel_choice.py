@@ -1,6 +1,7 @@
 """The precision and the kernels that a device is fastest with. The engine checks them first."""
 
 import os
+import platform
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +16,17 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 def capability(device: torch.device) -> int | None:
     return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else None
+
+
+def hardware_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{platform.machine()} CPU"
+
+
+def cpu_has_bf16() -> bool:
+    """Whether its products in bf16 are native, and so about twice as fast as those in fp32."""
+    return torch.cpu._is_avx512_bf16_supported()
 
 
 def choose_precision(major: int | None, asked: str | None) -> tuple[str, str]:

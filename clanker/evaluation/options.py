@@ -8,10 +8,11 @@ from clanker.options import COUNT, PATH, Lines, WholeNumber, flag, flag_name, op
 
 DEFAULT_TOKENS = 2**20
 DEFAULT_SAMPLES = 16
+_TEXTS = ("data_dir", "text", "prompt_file")
 _PART_OF = {
     "plot": "lengths",
     "task_dir": "tasks",
-    "limit": "tasks",
+    "prompt_file": "speed",
     "shots": "tasks",
     "chat": "tasks",
     "samples": "judge",
@@ -27,7 +28,7 @@ class EvalOptions:
         "Score these files instead, in any form that prep reads.", metavar="SRC"
     )
     text_field: tuple[str, ...] | None = option(
-        "The field or column of --text. Repeatable.",
+        "The field or column of --text or --prompt-file. Repeatable.",
         Lines(),
         if_unset="as prep finds it",
         multiple=True,
@@ -42,21 +43,31 @@ class EvalOptions:
     plot: Path | None = option("With --lengths, write a page with a plot and a heat map.", PATH)
     tasks: str | None = option("Run these lm-evaluation-harness tasks instead.", metavar="A,B,...")
     task_dir: Path | None = option("A folder of your own task files.", PATH)
-    limit: int | None = option("Maximum examples of a task.", COUNT, if_unset="all")
+    limit: int | None = option(
+        "Maximum examples of a task, or prompts to time.", COUNT, if_unset="all"
+    )
     shots: int | None = option("Examples in a task's prompt.", WholeNumber(0), if_unset="its own")
     chat: bool | None = flag("Put the tasks' prompts in the model's chat template.")
     judge: str | None = option(
         "Measure the perplexity of samples under this model instead.", metavar="HUB_ID"
     )
     samples: int | None = option("Samples to judge.", COUNT, if_unset=str(DEFAULT_SAMPLES))
+    speed: bool | None = flag("Time decoding with drafts against plain decoding instead.")
+    prompt_file: str | None = option(
+        "The prompts to time: JSONL or CSV with a prompt a record.",
+        if_unset="some of the validation split's",
+        metavar="FILE",
+    )
 
     def check(self) -> None:
-        for names in (("data_dir", "text"), ("against", "lengths", "tasks", "judge")):
+        for names in (_TEXTS, ("text", "speed"), ("against", "lengths", "tasks", "judge", "speed")):
             if len(chosen := [flag_name(name) for name in names if getattr(self, name)]) > 1:
                 raise UsageError(f"{' and '.join(chosen)} exclude each other. Give one.")
         for name, needed in _PART_OF.items():
             if getattr(self, name) is not None and not getattr(self, needed):
                 raise UsageError(f"{flag_name(name)} needs {flag_name(needed)}.")
+        if self.limit is not None and not (self.tasks or self.speed):
+            raise UsageError("--limit needs --tasks or --speed.")
         if self.plot and not self.plot.parent.is_dir():
             raise UsageError(f"--plot: there is no folder {self.plot.parent}.")
         self.rising_lengths()

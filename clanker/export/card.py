@@ -2,9 +2,13 @@
 
 import json
 import re
+from collections.abc import Mapping
 
+from clanker.export.engines import engine_guide
 from clanker.model_loading.files import ModelFiles
 from clanker.recipe.files import encode_recipe
+from clanker.recipe.schema import Recipe
+from clanker.run_folder.measured_speed import describe_speed
 
 _CARD = """\
 ---
@@ -83,7 +87,7 @@ def model_card(model: ModelFiles, vocab_size: int, *, has_chat: bool) -> str:
     facts = {
         "Parameters": f"{model.shape.parameters(vocab_size):,}",
         "Trained on": f"{made.tokens:,} tokens ({made.progress:.0%} of its budget)",
-        "Data": ", ".join(map(_as_text, made.recipe.data.source or ())),
+        "Data": _sources(made.recipe),
         "Started from": made.init_from and _as_text(made.init_from),
         "Context trained for": f"{model.context:,} tokens{by_whom}",
         "Context measured to work": f"{made.reach:,} tokens" if made.reach else "not measured",
@@ -92,7 +96,6 @@ def model_card(model: ModelFiles, vocab_size: int, *, has_chat: bool) -> str:
         facts[f"Validation bound at context {made.recipe.seq_len:,}"] = (
             f"{made.val_nelbo:.3f} nats per token, {made.val_bits_per_byte:.3f} bits per byte"
         )
-    recipe = encode_recipe(made.recipe).decode().splitlines()
     description, usage = model.stage.kind.description, _BIDIRECTIONAL_USAGE
     if model.is_interim:
         description += " Its run was meant to go on: it is not a diffusion model yet."
@@ -104,6 +107,34 @@ def model_card(model: ModelFiles, vocab_size: int, *, has_chat: bool) -> str:
         usage = _ADAPTER_USAGE
     elif model.stage.kind.has_causal_mode:
         usage = _CAUSAL_USAGE.format(inputs=_CHAT_INPUTS if has_chat else _TEXT_INPUTS)
+    return _card(model, description, facts, usage)
+
+
+def drafter_card(model: ModelFiles) -> str:
+    made = model.provenance
+    assert made is not None and made.recipe.drafter is not None
+    own_answers = not made.recipe.data.keep_answers
+    facts = {
+        "Parent": _as_text(str(made.init_from)),
+        "Parameters": f"{made.recipe.trainable_parameters(0):,}",
+        "Trained on": f"{made.tokens:,} tokens ({made.progress:.0%} of its budget)",
+        "Prompts" if own_answers else "Data": _sources(made.recipe),
+        "Started from": _as_text(made.recipe.drafter.init_from or ""),
+        "Tokens a pass on held-out prompts": made.val_tokens_per_pass
+        and f"{made.val_tokens_per_pass:.2f}, greedy",
+        "Speed": "not measured. `clanker eval THIS_MODEL --speed` times it on a machine",
+    }
+    gguf = "For llama.cpp: `clanker export THIS_MODEL --format gguf --out drafter.gguf`."
+    usage = f"{engine_guide(model, 'THIS_MODEL', 'drafter.gguf')}\n\n{gguf}\n"
+    return _card(model, model.stage.kind.description, facts, usage)
+
+
+def _card(model: ModelFiles, description: str, facts: Mapping[str, object], usage: str) -> str:
+    made = model.provenance
+    assert made is not None
+    if made.speed is not None:
+        facts = {**facts, "Speed": _as_text(describe_speed(made.speed))}
+    recipe = encode_recipe(made.recipe).decode().splitlines()
     from_hub = made.parent is not None and made.parent.revision is not None
     metadata = {
         "library_name": "transformers",
@@ -119,6 +150,10 @@ def model_card(model: ModelFiles, vocab_size: int, *, has_chat: bool) -> str:
         rows="\n".join(f"| {label} | {value} |" for label, value in facts.items() if value),
         recipe="\n".join(f"    {line}".rstrip() for line in recipe),
     )
+
+
+def _sources(recipe: Recipe) -> str:
+    return ", ".join(map(_as_text, recipe.data.source or ()))
 
 
 def _as_text(text: str) -> str:

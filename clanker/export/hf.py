@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING
 from clanker.data.chat_format import CHAT_FILE, ChatFormat
 from clanker.data.folder import TOKENIZER_FILE
 from clanker.errors import UsageError
-from clanker.export.card import model_card
+from clanker.export.card import drafter_card, model_card
+from clanker.model_loading.dflash import engine_config, engine_tensors
 from clanker.model_loading.files import (
     CARD_FILE,
     INDEX_FILE,
@@ -21,7 +22,8 @@ from clanker.model_loading.files import (
     tensor_shapes,
     vocabulary_sha256,
 )
-from clanker.model_loading.hf_config import CONFIG_FILE, Provenance, make_config
+from clanker.model_loading.generation_config import stop_ids_in
+from clanker.model_loading.hf_config import CONFIG_FILE, Provenance, make_config, provenance_table
 from clanker.prep.specs import is_local
 from clanker.serialization.manifest import write_file
 from clanker.serialization.tables import Table
@@ -35,14 +37,14 @@ def hf_files(model: ModelFiles, *, with_parent: bool = False) -> dict[str, Path 
     if model.provenance is None:
         raise UsageError(f"{model.name} was not trained here, and is in that format already.")
     tokenizer, chat = model.load_tokenizer(), ChatFormat.beside(model.tokenizer_file)
+    if model.is_drafter:
+        return _drafter_files(model, tokenizer, chat)
     base = model.base() if with_parent else model
     vocab_size = base.vocabulary_rows() if base.weight_files else tokenizer.vocab_size
     # A parent's tokenizer stays without the tokens that its table has no rows for.
     has_our_tokens = vocab_size >= tokenizer.vocab_size
-    tokenizer_config, ids = _special_tokens(tokenizer, chat, has_mask=has_our_tokens)
-    provenance = replace(
-        _without_paths(model.provenance), vocabulary_sha256=vocabulary_sha256(tokenizer)
-    )
+    tokenizer_config, ids = _special_tokens(tokenizer, chat, model.start_id(), has_our_tokens)
+    provenance = _for_others(model.provenance, tokenizer)
     exported = replace(model, provenance=provenance, weight_files=base.weight_files)
     is_causal = model.stage.kind.has_causal_mode
 
@@ -56,7 +58,14 @@ def hf_files(model: ModelFiles, *, with_parent: bool = False) -> dict[str, Path 
         from clanker.data.chat_encoder import stop_ids_of  # a laptop lacks its libraries
 
         stop_ids = stop_ids_of(chat, tokenizer)
-        generation = {**ids, "eos_token_id": sorted(stop_ids), "pad_token_id": tokenizer.eot_id}
+        own = model.generation()
+        stop_ids = stop_ids.union(stop_ids_in(own))
+        generation = {
+            **own,
+            **ids,
+            "eos_token_id": sorted(stop_ids),
+            "pad_token_id": tokenizer.eot_id,
+        }
         if generation.pop("mask_token_id", None) is not None:  # training never lowers its logit
             generation["suppress_tokens"] = [tokenizer.mask_id]
         files["generation_config.json"] = _json(generation)
@@ -66,6 +75,23 @@ def hf_files(model: ModelFiles, *, with_parent: bool = False) -> dict[str, Path 
     ids["vocab_size"] = vocab_size
     files[CONFIG_FILE] = _json(make_config(model.shape, is_causal, model.context, provenance, ids))
     return files
+
+
+def _drafter_files(
+    model: ModelFiles, tokenizer: "Tokenizer", chat: ChatFormat | None
+) -> dict[str, Path | bytes]:
+    """Engines use the parent's tokenizer. This one is for our own commands, and for a GGUF."""
+    from safetensors.numpy import save
+
+    assert model.provenance is not None
+    provenance = _for_others(model.provenance, tokenizer)
+    return {
+        "model.safetensors": save(engine_tensors(model.adapter_files), {"format": "pt"}),
+        TOKENIZER_FILE: model.tokenizer_file,
+        **({CHAT_FILE: chat.to_bytes()} if chat else {}),
+        CARD_FILE: drafter_card(replace(model, provenance=provenance, parent_place=None)).encode(),
+        CONFIG_FILE: _json(engine_config(model) | provenance_table(provenance)),
+    }
 
 
 def _weight_files(model: ModelFiles) -> dict[str, Path | bytes]:
@@ -79,7 +105,7 @@ def _weight_files(model: ModelFiles) -> dict[str, Path | bytes]:
 
 
 def _special_tokens(
-    tokenizer: "Tokenizer", chat: ChatFormat | None, has_mask: bool
+    tokenizer: "Tokenizer", chat: ChatFormat | None, start_id: int | None, has_mask: bool
 ) -> tuple[Table, Table]:
     """tokenizer_config.json, and the ids for config.json."""
     eot = tokenizer.decode([tokenizer.eot_id])
@@ -87,9 +113,11 @@ def _special_tokens(
     if chat is not None:
         own = {"eos_token": chat.eos_token, "bos_token": chat.bos_token, **chat.other_tokens}
         named |= {name: token for name, token in own.items() if token}
+    if start_id is not None:
+        named["bos_token"] = tokenizer.decode([start_id])
     if has_mask:
         named["mask_token"] = tokenizer.decode([tokenizer.mask_id])
-    id_of = {tokenizer.decode([id_]): id_ for id_ in tokenizer.control_ids}
+    id_of = {tokenizer.decode([id_]): id_ for id_ in tokenizer.added_tokens}
     kinds = ("bos_token", "eos_token", "mask_token")
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
@@ -113,7 +141,7 @@ def write_hf(model: ModelFiles, out: Path) -> None:
             shutil.copyfile(source, out / name)
 
 
-def _without_paths(provenance: Provenance) -> Provenance:
+def _for_others(provenance: Provenance, tokenizer: "Tokenizer") -> Provenance:
     """An export is for other people, who need not learn the layout of the user's disk."""
 
     def short(name: str | None) -> str | None:
@@ -126,8 +154,14 @@ def _without_paths(provenance: Provenance) -> Provenance:
         val_source=short(data.val_source),
         tokenizer=short(data.tokenizer),
     )
-    recipe = replace(provenance.recipe, data=data)
-    return replace(provenance, recipe=recipe, init_from=short(provenance.init_from))
+    drafter = provenance.recipe.drafter
+    drafter = drafter and replace(drafter, init_from=short(drafter.init_from))
+    return replace(
+        provenance,
+        recipe=replace(provenance.recipe, data=data, drafter=drafter),
+        init_from=short(provenance.init_from),
+        vocabulary_sha256=vocabulary_sha256(tokenizer),
+    )
 
 
 def _json(table: object) -> bytes:

@@ -17,7 +17,7 @@ from clanker.inference.text_model import TextModel
 from clanker.model import Batch, Network, Runner, Spans, is_adapter_weight
 from clanker.model_loading.files import ModelFiles
 from clanker.model_loading.loading import load_adapter, load_weights, network_config
-from clanker.recipe.objectives import objective_of
+from clanker.recipe.objectives import NO_LANGUAGE_MODEL, objective_of
 
 GAP = re.compile(r"<\|mask(?::([1-9]\d{0,5}))?\|>")
 
@@ -27,7 +27,9 @@ class LoadedModel(TextModel):
         self, files: ModelFiles, device: str | None = None, compiled: bool | None = None
     ) -> None:
         """`compiled` is for decoding, and by default is on for a GPU."""
-        place = torch.device(inference_device(device))
+        if files.is_drafter:
+            raise UsageError(NO_LANGUAGE_MODEL)
+        place = self.device = torch.device(inference_device(device))
         super().__init__(files)
         tokenizer = self.tokenizer
         config = network_config(files.shape, tokenizer.vocab_size, tokenizer.mask_id, files.recipe)

@@ -1,6 +1,6 @@
 """A model's tokenizer and chat template, and the requests that they make of text."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 from clanker.console.log import log
 from clanker.data.chat_encoder import ChatEncoder, chat_encoder, stop_ids_of
 from clanker.data.chat_format import ChatFormat
+from clanker.data.template_arguments import template_arguments
 from clanker.errors import UsageError
 from clanker.inference.generation import Healing, Request
 from clanker.inference.options import SamplingOptions
@@ -25,6 +26,7 @@ class TextModel:
         self.start_id = files.provenance.start_id if files.provenance else self.tokenizer.start_id
         self.start = [] if self.start_id is None else [self.start_id]  # what precedes a text
         self.generation = files.generation()
+        self.template_arguments: dict[str, Any] = {}  # over those that its template has
         self._healings: dict[str, Healing] = {}
         self._said: set[str] = set()
 
@@ -63,18 +65,38 @@ class TextModel:
         return replace(options, **own)
 
     def _say_once(self, message: str) -> None:
-        if message not in self._said:
+        if message not in self._said and len(self._said) < 100:
             self._said.add(message)
             log.info("%s", message)
+
+    def set_template_arguments(self, given: Mapping[str, Any] | Iterable[str] | None) -> None:
+        self.template_arguments = self._checked_arguments(given)
+
+    def _checked_arguments(self, given: Mapping[str, Any] | Iterable[str] | None) -> dict[str, Any]:
+        if not (arguments := template_arguments(given)):
+            return {}
+        chat = self.require_chat().format
+        for name, value in arguments.items():
+            if not chat.mentions(name):
+                self._say_once(f"The chat template never reads the argument {name[:40]}.")
+            elif self.files.is_drafter and value != (chat.arguments or {}).get(name):
+                self._say_once(f"The drafter was trained with another {name}, and may not help.")
+        return arguments
 
     def answer(
         self, messages: Sequence[Any], new_tokens: int, number: int = 0, stop: Sequence[str] = ()
     ) -> Request:
         return self.continuation(self.chat_ids(messages), new_tokens, number, stop)
 
-    def chat_ids(self, messages: Sequence[Any]) -> list[int]:
+    def chat_ids(
+        self,
+        messages: Sequence[Any],
+        tools: object = None,
+        arguments: Mapping[str, Any] | None = None,
+    ) -> list[int]:
         """The conversation in the model's template, up to where the assistant's turn begins."""
-        return self.require_chat().prompt(messages)
+        arguments = self.template_arguments | self._checked_arguments(arguments)
+        return self.require_chat().prompt(messages, tools, arguments)
 
     def require_chat(self) -> ChatEncoder:
         if self.chat_format is None:

@@ -6,7 +6,7 @@ import statistics
 import subprocess
 from dataclasses import replace
 
-from clanker.console.log import format_bytes
+from clanker.console.log import counted, format_bytes
 from clanker.devices.fallbacks import describe_fallbacks
 from clanker.errors import ClankerError
 from clanker.hub_mirror import writing
@@ -15,9 +15,11 @@ from clanker.launch.launcher import run_folder
 from clanker.launch.options import LaunchOptions, MachineOptions
 from clanker.options import to_arguments, unset_variables
 from clanker.planning.measured import keep_smoke_results
+from clanker.recipe.files import read_recipe
 from clanker.recipe.options import BudgetOptions
 from clanker.run_folder.checkpoint import RECIPE_FILE
 from clanker.run_folder.lookup import SMOKE_FOLDER
+from clanker.run_folder.measured_speed import read_speed
 from clanker.run_folder.metrics import of_kind, read_metrics
 from clanker.run_folder.records import MirrorTarget
 from clanker.run_folder.run import METRICS_FILE, RunFolder
@@ -61,10 +63,25 @@ def run_smoke(options: LaunchOptions, machine: MachineOptions) -> int:
                 return code
         if not machine.prepare_only:
             print(_verdict(scratch, target))
+            if read_recipe(scratch.path / RECIPE_FILE).drafter:
+                print(_break_even(scratch, train.session.device, env))
             keep_smoke_results(scratch.path, folder.path.parent)
         return 0
     finally:
         shutil.rmtree(scratch.path, ignore_errors=True)
+
+
+def _break_even(scratch: RunFolder, device: str | None, env: dict[str, str]) -> str:
+    """A round costs the same whatever the drafter has learned."""
+    arguments = ["eval", "--speed", "--limit=1", *([f"--device={device}"] if device else [])]
+    supervise([spawn([*arguments, "--", str(scratch.path)], env=env, stdout=subprocess.DEVNULL)])
+    if (speed := read_speed(scratch.path, scratch.checkpoints()[0].record.weights_sha256)) is None:
+        return "What a round of drafting costs could not be timed: see above."
+    return (
+        f"On {speed.hardware}, a round with {counted(speed.drafts, 'draft')} costs as much as "
+        f"{speed.break_even:.2f} plain steps in transformers. So the drafter breaks even at "
+        f"{speed.break_even:.2f} tokens a pass, and gains only above that."
+    )
 
 
 def _verdict(scratch: RunFolder, target: MirrorTarget | None) -> str:

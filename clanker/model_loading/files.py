@@ -69,6 +69,10 @@ class ModelFiles:
         return self.provenance.recipe if self.provenance else None
 
     @property
+    def is_drafter(self) -> bool:
+        return self.recipe is not None and self.recipe.drafter is not None
+
+    @property
     def planned_context(self) -> int:
         """The context that its stages were meant for, whatever its documents' lengths."""
         made = self.provenance
@@ -309,6 +313,7 @@ def from_checkpoint(checkpoint: Checkpoint) -> ModelFiles:
         val_bits_per_byte=scores.get("val_bits_per_byte"),
         reach=read_reach(run.path, record.weights_sha256),
         start_id=record.run.start_id,
+        val_tokens_per_pass=scores.get("val_tokens_per_pass"),
         speed=read_speed(run.path, record.weights_sha256),
     )
     stage = recipe.stage_before(record.progress)
@@ -354,6 +359,8 @@ def _from_export(folder: Path, name: str, any_architecture: bool) -> ModelFiles:
         weights = sorted({folder / Path(file).name for file in listed})
     adapter = sorted(folder.glob(ADAPTER_FILES))
     needed = weights or [folder / "model.safetensors"]
+    if provenance is not None and provenance.recipe.drafter:  # its own weights are not a model's
+        weights, adapter = [], weights
     if provenance is not None and provenance.recipe.adapter_rank:
         needed = [*weights, *(adapter or [folder / ADAPTER_FILES])]
     for path in [*needed, folder / TOKENIZER_FILE]:

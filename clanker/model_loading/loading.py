@@ -6,8 +6,11 @@ from dataclasses import fields
 import torch
 from torch import Tensor
 
+from clanker.errors import DamagedError
 from clanker.model import Drafter, Network, NetworkConfig, is_adapter_weight
+from clanker.model_loading.dflash import FEATURE_SCALE, engine_name
 from clanker.model_loading.files import ModelFiles
+from clanker.model_loading.published_drafter import PublishedDrafter
 from clanker.recipe.schema import Recipe, Shape
 from clanker.run_folder.tensors import load_into, named_weights, read_tensors
 
@@ -34,6 +37,13 @@ def drafter_of(recipe: Recipe, device: torch.device) -> Drafter:
     return drafter.to_empty(device=device)
 
 
+def load_published(drafter: Drafter, published: PublishedDrafter) -> None:
+    tensors = {engine_name(name): tensor for name, tensor in read_tensors(published.weight_files)}
+    tensors.setdefault(FEATURE_SCALE, torch.ones(drafter.feature_scale.shape))
+    targets = {engine_name(name): weight for name, weight in named_weights(drafter).items()}
+    load_into(targets, tensors.items(), published.name)
+
+
 def load_weights(network: Network, model: ModelFiles) -> None:
     """All but an adapter's."""
     targets = {n: w for n, w in named_weights(network).items() if not is_adapter_weight(n)}
@@ -42,8 +52,16 @@ def load_weights(network: Network, model: ModelFiles) -> None:
 
 def base_tensors(model: ModelFiles, vocab_size: int) -> Iterator[tuple[str, Tensor]]:
     """As the network has them: tables fit the vocabulary, and a tied head comes once."""
+    tied: Tensor | None = None
     for name, tensor in read_tensors(model.base().weight_files):
         is_tied_head = name == "lm_head.weight" and model.shape.tie_embeddings
+        if name in _BY_TOKEN and model.shape.tie_embeddings:
+            if tied is not None and not torch.equal(tied, tensor):
+                raise DamagedError(
+                    f"{model.name} has tie_word_embeddings, and a head that differs from its "
+                    "embedding. Set it to false in config.json."
+                )
+            tied = tensor
         if not is_tied_head and not name.endswith("inv_freq"):
             yield name, _resized(tensor, vocab_size) if name in _BY_TOKEN else tensor
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from clanker.errors import DamagedError, UsageError
+from clanker.model_loading.dflash import refuse_drafter
 from clanker.recipe.schema import ParentOutline, Shape
 
 # Our name for each number, and the names that configs give it.
@@ -23,6 +24,7 @@ _ASSUMED_CONTEXT = 8192  # of a model without positions
 def read_any_config(path: Path, name: str) -> tuple[Shape, int]:
     """The nearest shape of ours, which is good for estimates only, and the model's context."""
     config = _text_config(path)
+    refuse_drafter(config, name)
     if config.get("quantization_config"):
         raise UsageError(
             f"{name} is quantized. Train on its 16-bit weights: the drafter then serves the "

@@ -12,6 +12,7 @@ from clanker.recipe.objectives import KINDS
 from clanker.run_control.listing import run_row
 from clanker.run_control.view import RunView, differing_settings
 from clanker.run_folder.costs import sessions_in
+from clanker.run_folder.measured_speed import describe_speed
 from clanker.run_folder.metrics import Event, of_kind
 
 _POINTS_PER_LINE = 150
@@ -51,7 +52,8 @@ def render(runs: Sequence[RunView], verdict: str) -> str:
         "every session, those that were killed or rolled back included.</p>"
     )
     for run in runs:
-        body += [f"<p>{_text(run.status.name)}: {_text(w)}</p>" for w in run.status.warnings]
+        notes = [*run.status.warnings, *([describe_speed(run.speed)] if run.speed else [])]
+        body += [f"<p>{_text(run.status.name)}: {_text(note)}</p>" for note in notes]
         body += [_samples(run), _sessions(run)]
     return page(", ".join(run.status.name for run in runs), "\n".join(body))
 

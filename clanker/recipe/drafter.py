@@ -1,16 +1,45 @@
 """A drafter's defaults, which follow from its parent's outline."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+from clanker.errors import UsageError
 from clanker.recipe.schema import DrafterSettings, ParentOutline, Shape
 from clanker.serialization.tables import Table, to_table
 
 _MOST_LAYERS, _FEWEST_LAYERS = 5, 2
-_MOST_PARAMETERS = 300e6  # so that an 8B parent and its drafter's state fit a 24 GB card
+_MOST_PARAMETERS = 250e6  # so that an 8B parent and its drafter's state fit a 24 GB card
 _PARENT_LAYERS_PER_LAYER = 6  # a deeper drafter would take too much of each round
 _WIDEST_MLP = 4096
-_MOST_KV_HEADS = 8
+_MOST_HEADS, _MOST_KV_HEADS = 16, 8
+_WIDE = 3584  # from here on, `fc` would outweigh a layer
+
+
+@dataclass(frozen=True)
+class PublishedTable:
+    """What a published drafter settles of the recipe that goes on from it."""
+
+    fields: Table
+    block_len: int
+    parent_layers: int | None  # of the model that it was made for, if it says
+    vocab_size: int | None
+
+    def check(self, parent: ParentOutline, asked: Table) -> None:
+        pairs = {
+            "a width of": (self.fields["model"]["d_model"], parent.d_model),
+            "a depth of": (self.parent_layers, parent.n_layers),
+            "a vocabulary of": (self.vocab_size, parent.vocab_size),
+        }
+        for what, (its, parents) in pairs.items():
+            if its not in (None, parents):
+                raise UsageError(
+                    f"The drafter was made for a model with {what} {its}, and --parent has "
+                    f"{parents}. It can only go on for that model, or a fine-tune of it."
+                )
+        for table in ("model", "drafter"):
+            for name, value in self.fields[table].items():
+                if asked.get(table, {}).get(name, value) != value:
+                    raise UsageError(f"{name} comes from the drafter: leave the option out.")
 
 
 def drafter_defaults(
@@ -20,7 +49,7 @@ def drafter_defaults(
     usual_len, usual_rows = (512, 2) if on_cpu else (2048, 8)
     seq_len = max(seq_len or min(usual_len, context), 1)
     rows = max(round(usual_rows * usual_len / seq_len), 1)
-    features = target_layers(parent.n_layers, 5)
+    features = target_layers(parent.n_layers, 5 if parent.d_model < _WIDE else 3)
     settings = DrafterSettings(
         target_layers=features,
         mask_token_id=parent.eos_id,  # any row will do that the parent has trained
@@ -47,7 +76,7 @@ def target_layers(layers: int, count: int) -> tuple[int, ...]:
 def _shape(parent: ParentOutline, features: int, on_cpu: bool) -> Shape:
     width = parent.d_model
     head_dim = min(128 if width >= 2048 else 64, width - width % 2)
-    heads = width // head_dim
+    heads = min(width // head_dim, _MOST_HEADS)
     shape = Shape(
         d_model=width,
         n_layers=1,

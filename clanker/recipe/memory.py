@@ -10,7 +10,7 @@ from clanker.recipe.schema import Recipe
 
 USABLE_SHARE = 0.88  # of a card; the rest goes to the CUDA context and to fragmentation
 _HEAD_CHUNK_ROWS = 2048
-_DRAFT_CHUNK_TOKENS = 1024
+_DRAFT_CHUNK_TOKENS, _DRAFT_CHUNK_LOGITS = 1024, 2**26
 _BACKWARD_FACTOR = 1.25  # a layer's backward pass at its peak, over what its forward pass keeps
 
 
@@ -127,7 +127,8 @@ class DrafterMemory(Memory):
     def peak_bytes(self, tokens: int, recompute: bool) -> float:
         drafter, shape, size = self.recipe.drafter, self.recipe.model, self.number_bytes
         assert drafter is not None
-        features, chunk = len(drafter.target_layers) * shape.d_model * tokens, _DRAFT_CHUNK_TOKENS
+        features = len(drafter.target_layers) * shape.d_model * tokens
+        chunk = min(_DRAFT_CHUNK_TOKENS, _DRAFT_CHUNK_LOGITS // drafter.parent.vocab_size)
         reading = size * (3 * features + tokens * drafter.parent.vocab_size)
         keys = 2 * size * shape.n_heads * shape.head_dim * (tokens + chunk)
         layers = shape.n_layers * (self._kept_per_token() * chunk + keys)

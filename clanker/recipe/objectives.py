@@ -5,6 +5,7 @@ torch until an objective is built, so plans, uploads and exports to `transformer
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -15,7 +16,15 @@ if TYPE_CHECKING:
     from clanker.recipe.schema import Stage
 
 ObjectiveName = Literal["causal", "diffusion", "block", "draft"]
+NO_LANGUAGE_MODEL = (
+    "A drafter is no language model: its text and its scores are its parent's. "
+    "`clanker eval --speed` measures what it gains."
+)
 _DENOISING = ("ancestral", "confidence", "threshold")
+_CAUSAL_GGUF = {name: name for name in ("llama", "qwen3", "qwen2", "smollm3")} | {
+    "mistral": "llama"
+}
+_DIFFUSION_GGUF = {"llama": "llada", "mistral": "llada", "qwen3": "rnd1", "qwen2": "dream"}
 
 
 @dataclass(frozen=True)
@@ -37,7 +46,7 @@ class Kind(ABC):
     fills_gaps: bool
     strategies: tuple[str, ...]  # of sampling
     default_strategies: tuple[str, str]  # on a CPU, and on a GPU
-    gguf_architectures: tuple[str, str]  # without QK-norm, and with it
+    gguf_architectures: Mapping[str, str]  # by the model type of `transformers`
     own_settings: tuple[str, ...] = ()  # the fields of a stage that other kinds must not set
 
     @abstractmethod
@@ -63,7 +72,7 @@ class CausalKind(Kind):
     denoises, has_causal_mode, fills_gaps = False, True, False
     strategies = ("causal", *_DENOISING)  # all alike, with one token at a time
     default_strategies = ("causal", "causal")
-    gguf_architectures = ("llama", "qwen3")
+    gguf_architectures = _CAUSAL_GGUF
 
     def objective(self, stage: "Stage", **shared: Any) -> "Objective":
         from clanker.model import Causal
@@ -81,7 +90,7 @@ class DiffusionKind(Kind):
     denoises, has_causal_mode, fills_gaps = True, False, True
     strategies = _DENOISING
     default_strategies = ("ancestral", "ancestral")
-    gguf_architectures = ("llada", "rnd1")
+    gguf_architectures = _DIFFUSION_GGUF
 
     def objective(self, stage: "Stage", **shared: Any) -> "Objective":
         from clanker.model import Diffusion
@@ -103,7 +112,7 @@ class BlockKind(Kind):
     strategies = ("causal", "speculative", *_DENOISING)
     # Both write the same text. On a CPU a pass costs by the token, so drafts do not pay.
     default_strategies = ("causal", "speculative")
-    gguf_architectures = ("llama", "qwen3")
+    gguf_architectures = _CAUSAL_GGUF
     own_settings = ("block_len", "causal_weight", "draft_share", "distill")
 
     def objective(self, stage: "Stage", **shared: Any) -> "Objective":
@@ -133,14 +142,10 @@ class DraftKind(Kind):
     denoises, has_causal_mode, fills_gaps = True, True, False
     strategies = ("speculative", "causal")
     default_strategies = ("speculative", "speculative")
-    gguf_architectures = ("dflash", "dflash")
     own_settings = ("block_len", "anchor_share", "place_decay", "head_tokens")
 
     def objective(self, stage: "Stage", **shared: Any) -> "Objective":
-        raise UsageError(
-            "A drafter is no language model: its text and its scores are its parent's. "
-            "`clanker eval --speed` measures what it gains."
-        )
+        raise UsageError(NO_LANGUAGE_MODEL)
 
     def training(self, stage: "Stage", **shared: Any) -> "Draft":
         from clanker.model import Draft

@@ -37,6 +37,9 @@ class RecipeOptions:
     init_from: str | None = option(
         "Start from this model's weights and tokenizer.", metavar="MODEL"
     )
+    parent: str | None = option(
+        "If --init-from names a drafter, the model that it is now to serve.", metavar="MODEL"
+    )
     answer_tokens: int | None = option(
         "With --recipe draft, the most tokens in each of the parent's answers.",
         COUNT,
@@ -70,6 +73,11 @@ class RecipeOptions:
         metavar="TABLE.FIELD=VALUE",
         multiple=True,
     )
+
+    @property
+    def parent_model(self) -> str | None:
+        """The language model that the run begins from, or drafts for."""
+        return self.parent or self.init_from
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from clanker.data.stored_options import StoredOptions
 from clanker.errors import UsageError
 from clanker.options import flag_name, given
 from clanker.recipe.builtin import CONVERT_SEQ_LEN, NAMES, Start, builtin, with_context_extension
-from clanker.recipe.drafter import drafter_defaults
+from clanker.recipe.drafter import PublishedTable, drafter_defaults
 from clanker.recipe.files import read_table
 from clanker.recipe.options import RecipeOptions
 from clanker.recipe.overrides import as_table, parse_overrides, with_stage_overrides
@@ -67,17 +67,34 @@ class Source(Protocol):
     def outline(self) -> ParentOutline: ...
 
 
-def new_recipe(options: RecipeOptions, *, ranks: int = 1, source: Source | None = None) -> Recipe:
-    recipe = _before_stage_overrides(options, ranks, source)
+def new_recipe(
+    options: RecipeOptions,
+    *,
+    ranks: int = 1,
+    source: Source | None = None,
+    published: PublishedTable | None = None,
+) -> Recipe:
+    """`published` describes the drafter that it goes on from."""
+    if options.parent and not (options.init_from and asks_for_drafter(options)):
+        raise UsageError("--parent needs --recipe draft, and a drafter as --init-from.")
+    recipe = _before_stage_overrides(options, ranks, source, published)
+    if published is not None and "stages" not in _asked_table(options):
+        stages = (dataclasses.replace(recipe.stages[0], block_len=published.block_len),)
+        recipe = dataclasses.replace(recipe, stages=stages)
     recipe = with_stage_overrides(recipe, parse_overrides(options.set))
     validate(recipe)
     return recipe
 
 
-def _before_stage_overrides(options: RecipeOptions, ranks: int, source: Source | None) -> Recipe:
+def _before_stage_overrides(
+    options: RecipeOptions, ranks: int, source: Source | None, published: PublishedTable | None
+) -> Recipe:
     asked = _asked_table(options)
     start: Start = "scratch"
     if asked.get("base") == "draft":
+        if published is not None and source is not None:
+            published.check(source.outline, asked)
+            asked = _merge(published.fields, asked)
         asked = _drafting(asked, source, ranks)
     elif "drafter" in asked:
         raise UsageError("--answer-tokens and the table [drafter] need --recipe draft.")
@@ -135,7 +152,8 @@ def _drafting(asked: Table, source: Source | None, ranks: int) -> Table:
 def _refuse_drafter(source: Source) -> None:
     if source.recipe and source.recipe.drafter:
         raise UsageError(
-            "--init-from names a drafter, which is no language model. Name its parent."
+            "This is a drafter, and no language model. To train it on, give --recipe draft, and "
+            "with --parent the model that it is to serve."
         )
 
 
@@ -228,7 +246,7 @@ def _file_table(options: RecipeOptions) -> Table:
 
 
 def _flag_table(options: RecipeOptions) -> Table:
-    not_fields = ("recipe", "init_from", "set")
+    not_fields = ("recipe", "init_from", "parent", "set")
     values = {name: value for name, value in given(options) if name not in not_fields}
     if "size" in values:
         find_size(values["size"])

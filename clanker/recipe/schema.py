@@ -30,6 +30,18 @@ class Shape:
     rope_base: float
     rope_scale: float
     rope_bands: tuple[float, float, float, float] | None = None  # of a Llama 3 model
+    # YaRN's factor, its original length, its many and few turns, and the gain of its rotations.
+    rope_yarn: tuple[float, float, float, float, float] | None = None
+    family: Literal["qwen2", "mistral", "smollm3"] | None = None  # None is Llama or Qwen3
+    layers_without_rope: tuple[int, ...] | None = None
+
+    @property
+    def model_type(self) -> str:
+        return self.family or ("qwen3" if self.qk_norm else "llama")
+
+    @property
+    def qkv_bias(self) -> bool:
+        return self.family == "qwen2"
 
     @property
     def rope_theta(self) -> float:
@@ -47,7 +59,10 @@ class Shape:
     def parameters(self, vocab_size: int) -> int:
         embeddings = (1 if self.tie_embeddings else 2) * vocab_size * self.d_model
         norms = self.n_layers * 2 * (self.d_model + self.qk_norm * self.head_dim) + self.d_model
-        return self.block_matrix_parameters() + embeddings + norms
+        biases = (
+            self.qkv_bias * self.n_layers * (self.n_heads + 2 * self.n_kv_heads) * self.head_dim
+        )
+        return self.block_matrix_parameters() + embeddings + norms + biases
 
 
 @dataclass(frozen=True)
@@ -152,7 +167,7 @@ class ParentOutline:
         """Of a model that our own network expresses, but for what is `known` to differ."""
         parameters = shape.parameters(vocab_size)
         implied: dict[str, Any] = {
-            "model_type": "qwen3" if shape.qk_norm else "llama",
+            "model_type": shape.model_type,
             "eos_id": 0,
             "parameters": parameters,
             "active_parameters": parameters,
@@ -171,6 +186,7 @@ class DrafterSettings:
     answer_share: float  # the most of a budget in hours that answering takes
     answer_passes: float  # a budget in steps or tokens reads the answers about so often
     parent: ParentOutline
+    init_from: str | None = None  # a published drafter that it goes on from
 
 
 @dataclass(frozen=True)

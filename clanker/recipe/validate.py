@@ -50,6 +50,9 @@ def _validate_drafter(recipe: Recipe) -> None:
         "a drafter has qk_norm, its parent's embeddings and no adapter, as engines expect",
     )
     _require(
+        not (shape.rope_bands or shape.rope_yarn), "a drafter's RoPE has a base and no scaling"
+    )
+    _require(
         bool(layers) and list(layers) == sorted(set(layers) & set(range(parent.n_layers - 1))),
         f"target_layers must rise within 0 to {parent.n_layers - 2}, not be {list(layers)}",
     )
@@ -73,6 +76,16 @@ def _validate_shape(shape: Shape) -> None:
     _require(
         shape.n_heads % shape.n_kv_heads == 0,
         f"n_kv_heads ({shape.n_kv_heads}) must divide n_heads ({shape.n_heads})",
+    )
+    scaling = shape.rope_bands or shape.rope_yarn or ()
+    _require(all(value > 0 for value in scaling), "RoPE's scaling must have only values above 0")
+    _require(
+        not (shape.rope_bands and shape.rope_yarn), "rope_bands and rope_yarn exclude each other"
+    )
+    _require(not (shape.family and shape.qk_norm), f"the family {shape.family} has no qk_norm")
+    _require(
+        not shape.layers_without_rope or shape.family == "smollm3",
+        "only the family smollm3 has layers_without_rope",
     )
     _require(shape.rope_base > 1, f"rope_base must be above 1, not {shape.rope_base}")
     _require(shape.rope_scale >= 1, f"rope_scale must be 1 or more, not {shape.rope_scale}")

@@ -13,8 +13,10 @@ from clanker.console.log import log
 from clanker.data.folder import DataFolder
 from clanker.devices.probe import choose_device
 from clanker.errors import UsageError
+from clanker.export.engines import engine_warning
 from clanker.hub_mirror.history import History, open_history
 from clanker.model_loading.files import ModelFiles, open_model, pin_model_name
+from clanker.model_loading.published_drafter import published_table
 from clanker.planning.dataset import long_document_warning
 from clanker.planning.drafter import plan_of, small_gain_warning
 from clanker.planning.estimate import MOST_PASSES, Machine, Plan
@@ -114,7 +116,7 @@ def open_run(request: SessionRequest, ranks: int = 1) -> OpenRun:
             mirror=history.target_for(record),
             max_dollars=max_dollars,
         )
-        if plan.source and (init_from := request.options.recipe.init_from):  # it may have moved
+        if plan.source and (init_from := request.options.recipe.parent_model):  # it may have moved
             record = replace(record, init_from=pin_model_name(init_from))
         request.folder.establish(record, encode_recipe(recipe))
         return OpenRun(
@@ -134,14 +136,17 @@ def open_run(request: SessionRequest, ranks: int = 1) -> OpenRun:
 
 def _resolve(history: History, options: TrainOptions, ranks: int) -> RunPlan:
     """A new run takes its recipe from the options. A stored one must agree with them."""
-    budget, init_from, stored = options.budget.chosen(), options.recipe.init_from, history.record
+    budget, init_from, stored = options.budget.chosen(), options.recipe.parent_model, history.record
     if stored is None:
         source = (
             open_model(init_from, None, asks_for_drafter(options.recipe)) if init_from else None
         )
-        recipe = new_recipe(options.recipe, ranks=ranks, source=source)
+        published = published_table(options.recipe)
+        recipe = new_recipe(options.recipe, ranks=ranks, source=source, published=published)
         if source and recipe.base == "adapt" and source.stage.kind.has_causal_mode:
             log.info("%s", _ADAPT_ADVICE)
+        if recipe.drafter and (warning := engine_warning(recipe.drafter.parent.model_type)):
+            log.warning("%s", warning)
         default_budget = Budget("hours", find_size(recipe.size).budget_hours)
         return RunPlan(recipe, budget or default_budget, history, source)
     recipe = history.recipe()
@@ -159,7 +164,7 @@ def _forecast(
         return None
     machine = Machine(request.card, ranks, request.options.session.dollars_per_hour)
     speed = find_speed(request.folder.path.parent, plan.recipe, request.card, ranks)
-    parent = request.options.recipe.init_from
+    parent = request.options.recipe.parent_model
     return plan_of(
         plan.recipe, data.vocab_size, plan.budget, machine, data.train_tokens, speed, parent
     )
@@ -194,7 +199,7 @@ def _new_run(request: SessionRequest, plan: RunPlan, data: DataFolder) -> tuple[
     on_cpu = not (request.gpus.count or request.is_for_another_machine)
     if warning := small_gain_warning(plan.recipe, on_cpu):
         log.warning("%s", warning)
-    init_from = request.options.recipe.init_from
+    init_from = request.options.recipe.parent_model
     record = RunRecord(
         id=uuid.uuid4().hex,
         name=request.name or run_name_from(request.folder.path),

@@ -14,6 +14,7 @@ from clanker.run_control.view import RunView
 from clanker.run_folder.checkpoint import MANIFEST_FILE, RECIPE_FILE, Checkpoint
 from clanker.run_folder.costs import dollars_spent, read_events
 from clanker.run_folder.lookup import find_path, is_hub_id, similar_runs
+from clanker.run_folder.measured_speed import SPEED_FILE, parse_speeds
 from clanker.run_folder.metrics import Event, parse_metrics, read_metrics
 from clanker.run_folder.records import CheckpointRecord, RunRecord, is_finished
 from clanker.run_folder.run import FAILURE_FILE, METRICS_FILE, RunFolder
@@ -66,7 +67,9 @@ class RunReader(ABC):
 
     def view(self) -> RunView:
         record, events = self.record(), self.events()
-        return RunView(self.status(events), events, self.recipe(), self.dollars(events), record)
+        status = self.status(events)
+        speed = parse_speeds(self.read(SPEED_FILE)).get(status.weights_sha256 or "")
+        return RunView(status, events, self.recipe(), self.dollars(events), record, speed)
 
 
 class FolderReader(RunReader):

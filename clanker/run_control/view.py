@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from clanker.recipe.budget import Budget
 from clanker.recipe.schema import Recipe
 from clanker.run_control.status import Status
+from clanker.run_folder.measured_speed import Speed
 from clanker.run_folder.metrics import Event, of_kind
 from clanker.run_folder.records import RunRecord
 from clanker.serialization.tables import Table, flattened, to_table
@@ -18,6 +19,7 @@ class RunView:
     recipe: Recipe
     dollars: float | None  # None if no session had a price
     record: RunRecord
+    speed: Speed | None = None  # of its newest weights
 
     @property
     def score_key(self) -> str:

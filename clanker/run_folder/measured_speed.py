@@ -28,6 +28,7 @@ class Speed:
     plain_tokens_per_second: float
     prompts: int
     identical_prompts: int
+    break_even: float  # what a round costs, in plain steps
 
     @property
     def gains(self) -> bool:
@@ -41,8 +42,9 @@ def describe_speed(speed: Speed) -> str:
         f"{'Faster' if speed.gains else 'No gain'} on {speed.hardware}: with "
         f"{counted(speed.drafts, 'draft')} a round, {speed.engine} ran at {speed.speedup:.2f} "
         f"times the speed of plain decoding{plain} ({speed.plain_tokens_per_second:,.1f} "
-        f"tokens/s), at {speed.tokens_per_pass:.2f} tokens a pass. The greedy text was the same "
-        f"for {sameness} {counted(speed.prompts, 'prompt')}."
+        f"tokens/s), at {speed.tokens_per_pass:.2f} tokens a pass, where "
+        f"{speed.break_even:.2f} break even. The greedy text was the same for "
+        f"{sameness} {counted(speed.prompts, 'prompt')}."
     )
 
 

@@ -92,10 +92,10 @@ def _training_settings(pilot: Pilot, view: RunView, with_defaults: bool) -> Tabl
         recipe = replace(new_recipe(asked, ranks=ranks), data=view.recipe.data)
     else:
         recipe = with_options(view.recipe, asked)
-    if asked.init_from is None:
+    if asked.parent_model is None:
         parent = None if with_defaults else parent
-    elif parent is None or (is_hub_id(asked.init_from) and is_hub_id(parent)):
-        parent = asked.init_from  # a folder may have moved, so its path is not compared
+    elif parent is None or (is_hub_id(asked.parent_model) and is_hub_id(parent)):
+        parent = asked.parent_model  # a folder may have moved, so its path is not compared
     return {**settings_of(recipe, pilot.options.train.budget.chosen()), "--init-from": parent}
 
 

@@ -96,6 +96,8 @@ class Ending:
         if is_finished(newest.record, budget):
             verb = "chat" if self._run.record.data.conversations else "sample"
             command = run_command(verb, self._run.folder.path)
+            if self._run.recipe.drafter:
+                command = f"{run_command('eval', self._run.folder.path)} --speed"
             return (
                 f"The run is finished, at step {newest.step} of a budget of {budget}. It is in "
                 f"{newest.path}. Try `{command}`, or raise the budget to train on."

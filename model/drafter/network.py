@@ -6,6 +6,7 @@ The embedding and the head are the parent's, and are not part of this network.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -20,8 +21,6 @@ from ..rope import frequencies, rotations
 
 Context = Sequence[tuple[Tensor, Tensor]]  # a layer's keys and values, [tokens, heads, head_dim]
 
-_QK_GAIN = 1.5
-
 
 class Drafter(nn.Module):
     def __init__(self, config: NetworkConfig, target_layers: int) -> None:
@@ -35,7 +34,7 @@ class Drafter(nn.Module):
         self.norm = nn.RMSNorm(config.d_model, eps=config.norm_eps)
 
     def context(self, features: Tensor, kernels: Kernels) -> Context:
-        """`features` is [tokens, target_layers * d_model], from a text's first token on."""
+        """`features` is [tokens, target_layers * d_model], of documents end to end."""
         scaled = (features * self.feature_scale).to(kernels.dtype)
         x = normalize(self.hidden_norm, self.fc(scaled)).to(kernels.dtype)
         cos, sin = self._rotations(torch.arange(len(x), device=x.device))
@@ -50,52 +49,60 @@ class Drafter(nn.Module):
         return context
 
     def forward(
-        self, blocks: Tensor, anchors: Tensor, context: Context, kernels: Kernels
+        self, blocks: Tensor, anchors: Tensor, starts: Tensor, context: Context, kernels: Kernels
     ) -> Tensor:
-        """From embeddings [anchors, block_len, d_model] to the masks' states for the head."""
+        """From embeddings [anchors, block_len, d_model] to the masks' states for the head.
+
+        `anchors` rise within the context, and `starts` holds where the document of each begins.
+        Both are on the host.
+        """
         count, block_len, _ = blocks.shape
-        places = anchors[:, None] + torch.arange(block_len, device=anchors.device)
-        cos, sin = self._rotations(places.flatten())
-        before = torch.arange(len(context[0][0]), device=anchors.device) < anchors[:, None]
-        own = torch.eye(count, dtype=torch.bool, device=anchors.device)
-        visible = torch.cat([before, own.repeat_interleave(block_len, dim=1)], dim=1)
-        visible = visible.repeat_interleave(block_len, dim=0)
+        places = (anchors[:, None] + torch.arange(block_len)).flatten().to(blocks.device)
+        cos, sin = self._rotations(places)
+        firsts, counts = starts.unique_consecutive(return_counts=True)
+        sights = [
+            _Sight.of(first, own, block_len, blocks.device)
+            for first, own in zip(firsts.tolist(), anchors.split(counts.tolist()), strict=True)
+        ]
         x = blocks.flatten(0, 1).to(self.norm.weight.dtype)
         for block, (keys, values) in zip(self.layers, context, strict=True):
-            x = block(x, cos, sin, partial(_attend, keys, values, visible), kernels)
+            x = block(x, cos, sin, partial(_attend, keys, values, sights), kernels)
         return normalize(self.norm, x.unflatten(0, (count, block_len))[:, 1:]).to(kernels.dtype)
 
     def _rotations(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         speeds = frequencies(self.config.head_dim, self.config.rope_theta, None, positions.device)
         return rotations(positions, speeds, self.norm.weight.dtype)
 
-    @torch.no_grad()
-    def initialize(self, seed: int) -> None:
-        """Drawn on the CPU, as a run's weights are. Each block starts as the identity."""
-        generator = torch.Generator().manual_seed(seed)
-        for name, weight in self.named_parameters():
-            if weight.ndim == 1:
-                weight.fill_(_QK_GAIN if name.endswith(("q_norm.weight", "k_norm.weight")) else 1)
-            elif name.endswith(("o_proj.weight", "down_proj.weight")):
-                weight.zero_()
-            else:
-                weight.copy_(
-                    torch.randn(weight.shape, generator=generator) / weight.shape[1] ** 0.5
-                )
 
-    @torch.no_grad()
-    def calibrate(self, features: Tensor) -> None:
-        """Scale each channel to a typical size of 1. The median ignores attention sinks."""
-        sizes = features.float().abs().cpu().median(dim=0).values
-        self.feature_scale.copy_(1 / sizes.clamp(min=1e-3 * float(sizes.median()) + 1e-12))
+@dataclass(frozen=True)
+class _Sight:
+    """What the blocks of one document attend to."""
+
+    context: slice
+    visible: Tensor  # [block tokens, context tokens + block tokens]
+
+    @classmethod
+    def of(cls, start: int, anchors: Tensor, block_len: int, device: torch.device) -> "_Sight":
+        stop = int(anchors[-1])
+        before = torch.arange(start, stop, device=device) < anchors.to(device)[:, None]
+        own = torch.eye(len(anchors), dtype=torch.bool, device=device)
+        visible = torch.cat([before, own.repeat_interleave(block_len, dim=1)], dim=1)
+        return cls(slice(start, stop), visible.repeat_interleave(block_len, dim=0))
 
 
 def _attend(
-    keys: Tensor, values: Tensor, visible: Tensor, q: Tensor, k: Tensor, v: Tensor
+    keys: Tensor, values: Tensor, sights: Sequence[_Sight], q: Tensor, k: Tensor, v: Tensor
 ) -> Tensor:
     """Heads are repeated, since the fused kernel that takes a mask has no grouped queries."""
-    groups = q.shape[1] // k.shape[1]
-    k, v = (torch.cat(pair).repeat_interleave(groups, dim=1) for pair in ((keys, k), (values, v)))
-    heads_first = (each.transpose(0, 1)[None] for each in (q, k, v))
-    q, k, v = heads_first
-    return F.scaled_dot_product_attention(q, k, v, visible)[0].transpose(0, 1)
+    groups, sizes = q.shape[1] // k.shape[1], [len(sight.visible) for sight in sights]
+    attended = []
+    for sight, queries, *own in zip(
+        sights, *(each.split(sizes) for each in (q, k, v)), strict=True
+    ):
+        seen = (
+            torch.cat([whole[sight.context], part]).repeat_interleave(groups, dim=1)
+            for whole, part in zip((keys, values), own, strict=True)
+        )
+        q, k, v = (each.transpose(0, 1)[None] for each in (queries, *seen))
+        attended.append(F.scaled_dot_product_attention(q, k, v, sight.visible)[0].transpose(0, 1))
+    return torch.cat(attended)

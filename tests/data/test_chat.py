@@ -137,7 +137,10 @@ def test_a_marker_that_a_message_spells_stays_text(tokenizer, special):
         ("{% for", "not valid Jinja"),
         ("{% for m in messages %}{{ m.content }}\n{% endfor %}", "no special token"),
         ("{{ messages[0].content }}", "drops message 2, of the role user"),
-        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "not end"),
+        (
+            "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+            "not end",
+        ),
         ("{{ 'a' * messages | length ** 15 }}", "memory"),
         ("{% for m in messages %}{{ m.content | center(10 ** 7) }}{% endfor %}", "memory"),
     ],

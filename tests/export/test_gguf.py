@@ -5,10 +5,18 @@ import subprocess
 
 import numpy as np
 import pytest
+import tokenizers
 
 import clanker as api
 from tests.support.commands import QUICK, SHAPE, clanker
-from tests.support.models import LLAMA_3, load, make_parent
+from tests.support.models import (
+    FAMILIES,
+    load,
+    make_parent,
+    make_parent_with_start_token,
+    train_from,
+)
+from tests.support.runs import documents
 
 pytestmark = [
     pytest.mark.network,
@@ -63,7 +71,7 @@ def test_llama_cpp_has_our_token_ids_and_our_greedy_output(model, tmp_path):
     [
         ("blocks", "qwen3", {"head_dim": 16}),
         ("convert", "llama", {"tie_word_embeddings": True}),
-        ("convert", "llama", {"rope_parameters": LLAMA_3}),
+        *(("convert", *family) for family in FAMILIES.values()),
     ],
 )
 def test_llama_cpp_has_a_block_models_causal_logits(recipe, kind, settings, data, run, tmp_path):
@@ -110,3 +118,42 @@ def test_an_older_tokenizer_is_exported_or_refused_by_name(name, refusal, corpus
         assert json.loads(printed.stdout) == load(tmp_path / "checkpoints/r").tokenizer.encode(
             "It's 12. A cat"
         )
+
+
+def test_llama_cpp_adds_a_parents_start_token(data, corpus, run, tmp_path):
+    _, tokenizer = make_parent_with_start_token(parent := tmp_path / "parent", data)
+    own = api.prepare(tmp_path / "data", source=str(corpus), tokenizer=str(parent))
+    train_from(parent, "convert", own, run).ok()
+    clanker("export", run, "--format", "gguf", "--out", file := tmp_path / "m.gguf").ok()
+    printed = llama("llama-tokenize", "-m", file, "-p", "The cat sees", "--ids").stdout
+    assert json.loads(printed) == tokenizer.encode("The cat sees")
+
+
+def test_llama_cpp_has_the_ids_of_a_tokenizer_like_mistrals(corpus, run, tmp_path):
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(unk_token="<unk>", byte_fallback=True))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")
+    fixed = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=380, special_tokens=fixed)
+    backend.train_from_iterator(documents(), trainer)
+    table = json.loads(backend.to_str())
+    table["added_tokens"] = table["added_tokens"][:3]
+    table["pre_tokenizer"]["split"] = False
+    (tmp_path / "tokenizer.json").write_text(json.dumps(table))
+    own = api.prepare(tmp_path / "data", source=str(corpus), tokenizer=str(tmp_path))
+    api.train(own, run, size="tiny", recipe="causal", steps=1, batch=2, val_every=0)
+    clanker("export", run, "--format", "gguf", "--out", file := tmp_path / "m.gguf").ok()
+    text = "The cat sees  two horses.\nԲարեւ 12"
+    printed = llama("llama-tokenize", "-m", file, "-p", text, "--ids").stdout
+    assert json.loads(printed) == load(run).tokenizer.encode(text)
+
+
+def test_llama_cpp_denoises_an_adapted_qwen2_as_we_do(data, run, tmp_path):
+    make_parent(tmp_path / "parent", data, "qwen2", tie_word_embeddings=True)
+    train_from(tmp_path / "parent", "adapt", data, run).ok()
+    clanker("export", run, "--format", "gguf", "--out", file := tmp_path / "m.gguf").ok()
+    model, prompt = load(run), "The cat sees the old ship<|mask|><|mask|>"
+    saving = ["--save-logits", "--logits-output-dir", tmp_path, "-fa", "off"]
+    llama("llama-debug", "-m", file, "-p", prompt, *saving)
+    ids = np.fromfile(tmp_path / "llamacpp-m-tokens.bin", np.int32).tolist()
+    theirs = np.fromfile(tmp_path / "llamacpp-m.bin", np.float32)
+    np.testing.assert_allclose(theirs[:-1], model.logits(ids)[-1, :-1].numpy(), atol=1e-3)

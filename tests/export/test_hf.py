@@ -120,7 +120,7 @@ def test_smollm2_imports_with_its_causal_logits():
 
 
 def test_an_architecture_that_we_cannot_express_is_refused_by_name(pretrained, tmp_path):
-    clanker("launch", "--init-from", pretrained("qwen2")[1], cwd=tmp_path).refused("qwen2")
+    clanker("launch", "--init-from", pretrained("gemma")[1], cwd=tmp_path).refused("gemma")
     clanker("launch", "--init-from", pretrained("llama", mlp_bias=True)[1], cwd=tmp_path).refused(
         "mlp_bias"
     )

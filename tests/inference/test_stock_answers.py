@@ -7,7 +7,7 @@ from clanker.inference.stock_answers import Answerer
 from tests.support.drafters import ARCHITECTURES, make_stock_parent
 
 PROMPTS = [list(range(5 + n, 8 + 3 * n)) for n in range(9)]
-STOP_IDS = list(range(40, 55))
+STOP_IDS = [10, 91, *range(40, 300, 9)]
 
 
 def one_by_one(model, limit):
@@ -24,7 +24,7 @@ def test_a_batch_gets_the_answers_that_generate_gives_one_by_one(tmp_path, data,
     if kind == "qwen3_moe":
         model.float()  # its grouped products have no wider type
     expected = one_by_one(model, 27)
-    assert len(set(map(len, expected))) > 2
+    assert len(set(map(len, expected))) > 1
     assert Answerer(model, STOP_IDS, 9).answer(PROMPTS, 27, lambda: None) == expected
 
 

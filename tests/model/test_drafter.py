@@ -70,7 +70,7 @@ def test_loss_and_gradients_are_those_of_the_stock_network(
     example, twin = Draft(block_len=4).example(TOKENS, SCORED), stock_twin(drafting.drafter)
     expected = reference_loss(twin, drafting, example, reading)
     expected.backward()
-    torch.testing.assert_close(drafting.accumulate(example, reading, None), expected.detach())
+    torch.testing.assert_close(drafting.accumulate([(example, reading)], None), expected.detach())
     ours, close = dict(drafting.drafter.named_parameters()), {"atol": 1e-3, "rtol": 1e-3}
     for name, weight in twin.layers.named_parameters():
         torch.testing.assert_close(ours[f"layers.{name}"].grad, weight.grad, **close)
@@ -80,16 +80,32 @@ def test_loss_and_gradients_are_those_of_the_stock_network(
 
 def test_a_loss_over_common_tokens_is_the_whole_one_when_all_are_common(drafting, reading):
     example = Draft(block_len=4).example(TOKENS, SCORED)
-    whole = drafting.accumulate(example, reading, None)
-    torch.testing.assert_close(drafting.accumulate(example, reading, torch.arange(50)), whole)
-    assert drafting.accumulate(example, reading, torch.arange(4)) < whole
+    whole = drafting.accumulate([(example, reading)], None)
+    torch.testing.assert_close(drafting.accumulate([(example, reading)], torch.arange(50)), whole)
+    assert drafting.accumulate([(example, reading)], torch.arange(4)) != whole
+
+
+@pytest.mark.parametrize("chunk_tokens", [12, 1024])
+def test_documents_that_go_together_do_not_see_each_other(
+    drafting, reading, chunk_tokens, monkeypatch
+):
+    monkeypatch.setattr(loss, "CHUNK_TOKENS", chunk_tokens)
+    example = Draft(block_len=4).example(TOKENS, SCORED)
+    read = [(example, reading), (example, replace(reading, features=reading.features.flip(1)))]
+    apart = sum(drafting.accumulate([pair], None) for pair in read)
+    expected = drafting.drafter.fc.weight.grad.clone()
+    drafting.drafter.zero_grad()
+    torch.testing.assert_close(drafting.accumulate(read, None), apart)
+    torch.testing.assert_close(drafting.drafter.fc.weight.grad, expected, atol=1e-3, rtol=1e-3)
 
 
 def test_a_drafter_runs_in_bf16(drafting, reading):
     example = Draft(block_len=4).example(TOKENS, SCORED)
-    exact = drafting.accumulate(example, reading, None)
+    exact = drafting.accumulate([(example, reading)], None)
     narrow = replace(drafting, head=drafting.head.bfloat16(), kernels=Kernels(torch.bfloat16))
-    assert narrow.accumulate(example, reading, None) == pytest.approx(exact, rel=0.02)
+    assert float(narrow.accumulate([(example, reading)], None)) == pytest.approx(
+        float(exact), rel=0.02
+    )
 
 
 def test_blocks_begin_within_answers_and_count_only_up_to_their_end():

@@ -8,18 +8,27 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.nn.functional as F
+import transformers
 from torch.utils._python_dispatch import _disable_current_modes
 
 from benchmarks.cuda_code.counting import META, peak_bytes
 from benchmarks.cuda_code.ledger import Ledger
 from benchmarks.workload import Workload
 from clanker.devices.kernel_choice import fastest_kernels
-from clanker.model import Masking, Network, is_adapter_weight
+from clanker.model import Kernels, Masking, Network, is_adapter_weight
 from clanker.model_loading import loading
-from clanker.recipe.memory import USABLE_SHARE, Memory, MicroBatching
+from clanker.model_loading.hf_config import make_config
+from clanker.model_loading.loading import drafter_of
+from clanker.planning.parents import KnownParent
+from clanker.recipe.memory import USABLE_SHARE, DrafterMemory, Memory, MicroBatching
+from clanker.recipe.options import RecipeOptions
+from clanker.recipe.resolve import new_recipe
 from clanker.recipe.schema import Shape
 from clanker.run_control.options import SessionOptions
 from clanker.run_folder.tensors import named_weights
+from clanker.training.drafting.engine import DraftEngine
+from clanker.training.drafting.session import longest_batch
 from clanker.training.engines.pytorch.engine import build_engine
 from clanker.training.ranks import Ranks
 from tests.support.networks import random_batch
@@ -78,6 +87,48 @@ def test_a_7b_parent_that_is_accepted_for_a_24_gb_card_also_loads_there(monkeypa
     held = sum(weight.nbytes for weight in engine.network.parameters())
     assert 14e9 < held < ledger.peak_bytes < memory.peak_bytes(0, fit.recompute)
     assert peak_bytes(work, FLASH, fit, Ledger()) < USABLE_SHARE * card_bytes
+
+
+class FusedAttention(torch.autograd.Function):
+    """Keeps what a card's kernel keeps. On meta tensors, torch's would make every score."""
+
+    @classmethod
+    def attend(cls, q, k, v, attn_mask=None, **_):
+        return cls.apply(q, k, v, None if attn_mask is None else attn_mask.to(q.dtype))
+
+    @staticmethod
+    def forward(ctx, q, k, v, mask):
+        ctx.save_for_backward(q, k, v, mask, out := torch.empty_like(q))
+        return out
+
+    @staticmethod
+    def backward(ctx, grad):
+        return *map(torch.empty_like, ctx.saved_tensors[:3]), None
+
+
+def test_an_8b_parent_and_its_drafter_fit_a_24_gb_card_at_2k(monkeypatch):
+    # It looks at the positions, which have no values here.
+    monkeypatch.setattr(transformers.masking_utils, "find_packed_sequence_indices", lambda _: None)
+    monkeypatch.setattr(F, "scaled_dot_product_attention", FusedAttention.attend)
+    qwen3 = Shape(4096, 36, 32, 8, 128, 12_288, True, False, 1e-6, 1e6, 1.0)
+    recipe = new_recipe(RecipeOptions(recipe="draft"), source=KnownParent("8B", qwen3, 151_936))
+    config = make_config(qwen3, True, 8192, None, {"vocab_size": 151_936})
+    with META:
+        parent = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(**config), dtype=torch.bfloat16
+        )
+    drafter, stage = drafter_of(recipe, META), recipe.stages[0]
+    assert (parent.num_parameters() // 10**9, recipe.seq_len) == (8, 2048)
+    batch = longest_batch(recipe, stage)
+    with Ledger() as ledger:
+        ledger.keep([*parent.requires_grad_(False).parameters(), *drafter.parameters()])
+        engine = DraftEngine(drafter, parent, recipe, Kernels(torch.bfloat16))
+        engine._accumulate(batch.examples[:2])
+        engine.optimizer.step(1.0, 0)
+    assert 18e9 < ledger.peak_bytes < USABLE_SHARE * 22 * GIB
+    memory = DrafterMemory(recipe, 151_936)
+    assert memory.fit(recipe.batch, 2048, 22 * GIB)
+    assert memory.peak_bytes(2048, False) == pytest.approx(ledger.peak_bytes, rel=0.05)
 
 
 def test_08b_recomputes_in_no_stage_on_an_80_gb_card():

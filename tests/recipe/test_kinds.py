@@ -22,10 +22,10 @@ def test_every_objective_that_a_recipe_can_name_has_a_kind():
 
 def test_an_unknown_objective_is_not_taken_for_a_causal_one():
     with pytest.raises(KeyError):
-        _ = Stage(1.0, "draft").kind
+        _ = Stage(1.0, "flow").kind
 
 
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", sorted(KINDS.keys() - {"draft"}))  # which writes no text
 def test_a_kind_says_what_its_objective_does(name):
     stage, kind = Stage(1.0, name), KINDS[name]
     rows, generator = Rows.of_documents([np.arange(32)]), torch.Generator().manual_seed(0)

@@ -22,8 +22,11 @@ ARCHITECTURES = {
         "linear_num_value_heads": 4,
     },
 }
+# A parent that follows its last token most, as real ones do, so that a few steps can learn it.
+LEARNING = {"initializer_range": 0.02, "tie_word_embeddings": False}
 DRAFT = ["--recipe", "draft", "--size", "tiny", "--seq-len", 64, "--answer-tokens", 16]
 DRAFT += ["--batch", 4, "--set", "drafter.answer_batch=16", "--val-every", 0, "--device", "cpu"]
+DRAFT += ["--precision", "fp32"]
 
 
 def make_stock_parent(folder, data, kind="llama", **settings):

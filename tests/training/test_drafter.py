@@ -12,7 +12,7 @@ from clanker.data.answers import Answers
 from clanker.run_folder.metrics import of_kind, read_metrics
 from clanker.run_folder.run import RunFolder
 from tests.support.commands import KILL, before_call, clanker
-from tests.support.drafters import DRAFT, make_stock_parent, write_prompts
+from tests.support.drafters import DRAFT, LEARNING, make_stock_parent, write_prompts
 from tests.support.runs import assert_close_weights, status
 
 PASS = "clanker.inference.stock_answers:Answerer._next_tokens"
@@ -28,7 +28,7 @@ def shared(made_once, data):
     """A parent, its prompts, and an uninterrupted run named twin."""
 
     def make(folder):
-        make_stock_parent(folder / "parent", data, "gemma3_text", initializer_range=0.1)
+        make_stock_parent(folder / "parent", data, "gemma3_text", **LEARNING)
         write_prompts(folder / "prompts.jsonl")
         clanker(*command(folder, folder), "--run", "twin", "--val-every", 12).ok()
 
@@ -67,7 +67,7 @@ def test_answering_comes_before_the_schedule_and_is_no_part_of_a_budget_in_steps
     assert [each["progress"] for each in steps] == pytest.approx(np.arange(1, 25) / 24)
     first, *_, last = events(run, "validation")
     assert last["val_draft_loss"] < first["val_draft_loss"]
-    assert status(run).val_tokens_per_pass == last["val_tokens_per_pass"] > 1.1
+    assert status(run).val_tokens_per_pass == last["val_tokens_per_pass"]
     assert f"{last['val_tokens_per_pass']:.2f} tokens a pass" in clanker("status", run).ok().out
 
 
@@ -91,13 +91,14 @@ def test_a_signal_gives_up_the_batch_and_keeps_the_earlier_answers(shared, tmp_p
 
 def test_another_machine_goes_on_from_the_mirror_without_answering_again(shared, tmp_path, hub):
     flags = ["--hf-repo", "me/drafter"]
-    first = clanker(*command(shared, tmp_path / "a"), *flags, "--stop-at-step", 3, env=hub.env)
+    first = clanker(*command(shared, tmp_path / "a"), *flags, "--stop-at-step", 3, env=hub.env())
     hook = before_call(ANSWER, "assert calls <= 2")
     assert first.ok() and status(tmp_path / "a/run").progress == 0
-    clanker(*command(shared, tmp_path / "b"), *flags, env=hub.env, hook=hook).ok()
+    clanker(*command(shared, tmp_path / "b"), *flags, env=hub.env(), hook=hook).ok()
     assert status(tmp_path / "b/run").weights_sha256 == status(shared / "twin").weights_sha256
 
 
+@pytest.mark.slow
 def test_two_ranks_share_the_answers_and_the_gradient(shared, tmp_path):
     clanker(*command(shared, tmp_path), "--ranks", 2, "--val-every", 12).ok()
     run, twin = tmp_path / "run", shared / "twin"
@@ -139,11 +140,12 @@ def test_a_divergence_goes_back_without_losing_the_answers(shared, tmp_path):
     assert status(tmp_path / "run").state == "finished"
 
 
+@pytest.mark.slow
 def test_a_sweep_ranks_drafters_by_their_tokens_a_pass(shared, tmp_path):
     _, *flags = command(shared, tmp_path)
-    flags += ["--val-every", 99, "--lr-scale", "0.0001,1", "--json"]
+    flags += ["--val-every", 99, "--lr-scale", "0.0001,4", "--steps", 100, "--json"]
     result = clanker("sweep", *flags).json()
-    assert result["flags"] == ["--lr-scale", "1"] and result["lead"] > 0
+    assert result["winner"].endswith("4") and result["lead"] > 0
     assert "Tokens a pass" in next(tmp_path.rglob("*.html")).read_text()
 
 

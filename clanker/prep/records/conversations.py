@@ -24,6 +24,7 @@ ANSWER_NAMES = ("completion", "output", "response")
 QUESTION, CHOSEN = "question", "chosen"
 _SYSTEM_NAMES = ("system", "system_prompt", "system_message")
 _TOOLS_NAMES = ("tools", "functions")
+_NOTHING = Conversation(())
 _ARGUMENTS = "chat_template_kwargs"
 _CORE_NAMES = frozenset((*MESSAGES_NAMES, *PROMPT_NAMES, *ANSWER_NAMES, QUESTION, CHOSEN))
 KNOWN_NAMES = _CORE_NAMES.union(
@@ -104,7 +105,7 @@ class ConversationReader:
         return list(self.of_turns(turns, place, scan, Conversation((), "", tools, arguments)))
 
     def of_turns(
-        self, turns: list[Any], place: str, scan: FileScan, beside: Conversation | None = None
+        self, turns: list[Any], place: str, scan: FileScan, beside: Conversation = _NOTHING
     ) -> Iterator[Conversation]:
         """Yield the conversation if it has an answer to learn, or is a prompt for a drafter."""
         try:
@@ -112,12 +113,14 @@ class ConversationReader:
         except UsageError as error:
             scan.bad(place, str(error))
             return
+        has_empty = False
         for message in messages:
             message["content"] = scan.whole_characters(message["content"])
             if is_learned(message) and _is_empty(message):
-                message["weight"] = 0
-                scan.leave_out("empty answers, which are not scored")
+                message["weight"], has_empty = 0, True
         has_answer = any(map(is_learned, messages)) and not scan.options.drops_answers
+        if has_answer and has_empty:
+            scan.leave_out("empty answers, which are not scored")
         if not has_answer and scan.options.prompts:
             while messages and messages[-1]["role"] not in ("user", "tool"):
                 if messages.pop()["role"] == "assistant":
@@ -126,7 +129,6 @@ class ConversationReader:
             kind = "a prompt" if scan.options.prompts else "an answer"
             scan.skipped[f"conversations without {kind}"] += 1
             return
-        beside = beside or Conversation(())
         found = replace(
             beside,
             messages=tuple(messages),

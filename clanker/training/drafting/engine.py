@@ -3,7 +3,7 @@
 The parent's answers are part of its state, so checkpoints and the mirror hold them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,9 +16,22 @@ from clanker.data.answers import Answers
 from clanker.devices import kernel_choice
 from clanker.devices.kernel_choice import DTYPES, tf32_products
 from clanker.errors import ClankerError
-from clanker.model import Batch, DraftBatch, Drafter, Drafting, Example, Kernels
+from clanker.model import (
+    Batch,
+    DraftBatch,
+    Drafter,
+    Drafting,
+    Example,
+    Kernels,
+    Reading,
+    aim_heads,
+    initialize_drafter,
+    scale_features,
+)
+from clanker.model_loading.dflash import transformers_objection
 from clanker.model_loading.files import ModelFiles
-from clanker.model_loading.loading import drafter_of
+from clanker.model_loading.loading import drafter_of, load_published
+from clanker.model_loading.published_drafter import open_drafter
 from clanker.model_loading.stock import load_stock
 from clanker.recipe.memory import MicroBatching
 from clanker.recipe.schema import Recipe, StepShape
@@ -31,6 +44,8 @@ from clanker.training.drafting.reader import ParentReader
 from clanker.training.engines.pytorch.state import TrainingState
 from clanker.training.engines.pytorch.stepping import SteppingEngine, device_of
 from clanker.training.ranks import Ranks
+
+_GROUP_TOKENS = 2048
 
 
 @dataclass(frozen=True)
@@ -55,6 +70,7 @@ class DraftEngine(SteppingEngine):
         super().__init__(drafter, recipe, kernels, ranks)
         assert recipe.drafter is not None
         self.drafter, self.parent, self.answers = drafter, parent, Answers()
+        self._published = recipe.drafter.init_from
         self.common: Tensor | None = None  # the tokens that the loss covers, if not all
         self.fallbacks: dict[str, str] = {}
         self._fit = MicroBatching(micro_batch or 1)
@@ -77,7 +93,9 @@ class DraftEngine(SteppingEngine):
             return
         for tensor in self.optimizer.state.values():
             tensor.zero_()
-        self.drafter.initialize(self._recipe.seed)
+        initialize_drafter(self.drafter, self._recipe.seed)
+        if self._published and self._ranks.leads:
+            load_published(self.drafter, open_drafter(self._published))
         self.answers = Answers()
 
     def synchronize(self) -> None:
@@ -86,12 +104,21 @@ class DraftEngine(SteppingEngine):
                 torch.distributed.broadcast(tensor, 0)
             self.answers = self._ranks.from_leader(self.answers)
 
-    def calibrate(self, examples: Sequence[Example]) -> None:
+    def fit_to_parent(self, examples: Sequence[Example]) -> None:
         """Before the first update, and alike on every rank."""
-        features = [reading.features for _, reading in self._reader.read(examples)]
-        self.drafter.calibrate(torch.cat(features))
+        features = torch.cat([reading.features for _, reading in self._reader.read(examples)])
+        if self._published:
+            scale_features(self.drafter, features, keep_outputs=True)
+        else:
+            initialize_drafter(self.drafter, self._recipe.seed)  # in case a first step was skipped
+            scale_features(self.drafter, features, keep_outputs=False)
+            mask = torch.tensor([self.drafter.config.mask_id])
+            ids = torch.cat([*(example.tokens for example in examples), mask]).to(self.device)
+            block_len = examples[0].weights.shape[1] + 1
+            aim_heads(self.drafter, features, self._drafting.embed(ids), block_len)
         if self._ranks.count > 1:
-            torch.distributed.broadcast(self.drafter.feature_scale.data, 0)
+            for weight in self.drafter.parameters():
+                torch.distributed.broadcast(weight.data, 0)
 
     def rehearse(self, batch: Batch, shape: StepShape) -> MicroBatching:
         assert isinstance(batch, DraftBatch)
@@ -113,13 +140,26 @@ class DraftEngine(SteppingEngine):
                 torch.distributed.all_reduce(weight.grad)
         return loss
 
+    def _groups(self, examples: Sequence[Example]) -> Iterator[list[tuple[Example, Reading]]]:
+        """Short documents go through the drafter together."""
+        most, tokens = max(self._recipe.seq_len, _GROUP_TOKENS), 0
+        group: list[tuple[Example, Reading]] = []
+        for example, reading in self._reader.read(examples):
+            if tokens + len(example.tokens) > most:
+                yield group
+                group, tokens = [], 0
+            group.append((example, reading))
+            tokens += len(example.tokens)
+        if group:
+            yield group
+
     def _accumulate(self, examples: Sequence[Example]) -> Tensor:
         self.drafter.zero_grad(set_to_none=False)
         total = torch.zeros((), device=self.device)
         try:
             with tf32_products(self.device):
-                for example, reading in self._reader.read(examples):
-                    total += self._drafting.accumulate(example, reading, self.common)
+                for group in self._groups(examples):
+                    total += self._drafting.accumulate(group, self.common)
         except torch.OutOfMemoryError:
             raise ClankerError(
                 f"The parent, its drafter and {self._fit.rows * self._recipe.seq_len:,} tokens do "
@@ -136,6 +176,8 @@ def build_draft_engine(
     device = device_of(device_type, ranks)
     major = kernel_choice.capability(device)
     precision, reason = kernel_choice.choose_precision(major, options.precision)
+    if major is None and options.precision is None and kernel_choice.cpu_has_bf16():
+        precision, reason = "bf16", "which this CPU multiplies natively"
     source = run.source if ranks.leads else find_parent(run.record)
     assert source is not None and run.recipe.drafter is not None
     log.info(
@@ -147,6 +189,12 @@ def build_draft_engine(
     engine = DraftEngine(
         drafter, parent, run.recipe, Kernels(DTYPES[precision]), ranks, options.micro_batch
     )
+    if ranks.leads and run.checkpoint is None and (objection := transformers_objection(parent)):
+        log.warning(
+            "transformers cannot use a drafter with this parent: %s. So neither `sample` nor "
+            "`eval --speed` can, and only other engines may.",
+            objection,
+        )
     engine.load(run.checkpoint if ranks.leads else None, None)
     if ranks.leads:
         engine.host_copy()

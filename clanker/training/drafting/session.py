@@ -54,7 +54,8 @@ class DraftSession(Session):
             self._save()  # a rollback then keeps the answers
             self._calibrate()
         stage = self.run.recipe.stage_at(self.progress)
-        self.engine.common = self._commonest[: stage.head_tokens] if stage.head_tokens else None
+        is_cut = stage.head_tokens and stage.head_tokens < self._settings.parent.vocab_size
+        self.engine.common = self._commonest[: stage.head_tokens] if is_cut else None
         super()._step()
 
     def _wants_answers(self) -> bool:
@@ -144,7 +145,7 @@ class DraftSession(Session):
         self._expect("The first reading of the parent", slow=True)
         batch = self.batches.draw(self.run.recipe.stages[0], 0, 0)
         if examples := getattr(batch, "examples", ()):
-            self.engine.calibrate(examples[:4])
+            self.engine.fit_to_parent(examples[:4])
 
     def _validate(self) -> None:
         if self.counters.training_steps:

@@ -4,7 +4,6 @@ The host waits for the device once a step. A step that is not finite changes not
 since they all judge the same summed gradient.
 """
 
-import platform
 from abc import ABC, abstractmethod
 
 import torch
@@ -46,9 +45,7 @@ class SteppingEngine(ABC):
 
     @property
     def hardware(self) -> str:
-        if self.device.type == "cuda":
-            return torch.cuda.get_device_name(self.device)
-        return f"{platform.machine()} CPU"
+        return kernel_choice.hardware_name(self.device)
 
     @property
     def is_compiled(self) -> bool:
