@@ -39,7 +39,7 @@ def train(source: Path, root: Path, minutes: float) -> None:
     """A folder that holds the finished run already is left as it is."""
     flags = {"recipe": "draft", "size": "tiny", "init-from": INSTRUCT, "source": source}
     flags |= {"budget-hours": minutes / 60, "hours": minutes / 30 + 1, "device": "cpu"}
-    flags |= {"run": "run", "runs-root": root, "data-root": root / "data"}
+    flags |= {"val-every": 1000, "run": "run", "runs-root": root, "data-root": root / "data"}
     arguments = [f"--{name}={value}" for name, value in flags.items()]
     command = [sys.executable, "-m", "clanker", "launch", *arguments]
     subprocess.run(command, check=True, stdout=sys.stderr)

@@ -54,8 +54,8 @@ def drafter_defaults(
         target_layers=features,
         mask_token_id=parent.eos_id,  # any row will do that the parent has trained
         answer_tokens=min(128 if on_cpu else 1024, seq_len // 2),
-        answer_batch=64 if on_cpu else 256,
-        answer_share=0.4,
+        answer_batch=96 if on_cpu else 256,
+        answer_share=0.27 if on_cpu else 0.4,  # a CPU then takes as long again to read them
         answer_passes=8.0,
         parent=parent,
     )
@@ -77,13 +77,14 @@ def _shape(parent: ParentOutline, features: int, on_cpu: bool) -> Shape:
     width = parent.d_model
     head_dim = min(128 if width >= 2048 else 64, width - width % 2)
     heads = min(width // head_dim, _MOST_HEADS)
+    most_kv_heads = heads if on_cpu else _MOST_KV_HEADS
     shape = Shape(
         d_model=width,
         n_layers=1,
         n_heads=heads,
-        n_kv_heads=max(n for n in range(1, _MOST_KV_HEADS + 1) if heads % n == 0),
+        n_kv_heads=max(n for n in range(1, most_kv_heads + 1) if heads % n == 0),
         head_dim=head_dim,
-        d_ff=min((2 if on_cpu else 3) * width, _WIDEST_MLP),
+        d_ff=min((1 if on_cpu else 3) * width, _WIDEST_MLP),
         qk_norm=True,
         tie_embeddings=True,
         norm_eps=1e-6,
