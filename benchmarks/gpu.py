@@ -20,7 +20,6 @@ import torch
 
 from benchmarks.compiled_baseline import CompiledBaseline
 from benchmarks.gpu_decoding import decoding, stock_decoding
-from benchmarks.gpu_drafting import drafting
 from benchmarks.reporting import machine, parser
 from benchmarks.workload import NAMES, Workload
 from clanker.devices import kernel_choice
@@ -80,6 +79,17 @@ def baseline(work: Workload, device: torch.device) -> Iterator[Figures]:
             yield {**_described(work, stage), **figures, "micro_batch": rows}
             return
     yield {"failed": "one row does not fit"}
+
+
+def drafting(work: Workload, device: torch.device) -> Iterator[Figures]:
+    try:
+        import transformers  # noqa: F401
+    except ImportError:
+        yield {"skipped": "transformers is not installed"}
+        return
+    from benchmarks.gpu_drafting import time_drafter
+
+    yield from time_drafter(work, device)
 
 
 def _most_rows(work: Workload, device: torch.device) -> int:

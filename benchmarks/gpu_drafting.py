@@ -29,7 +29,7 @@ from clanker.training.drafting.session import longest_batch
 _STEPS, _PROMPT_TOKENS, _NEW_TOKENS = 2, 64, 32
 
 
-def drafting(work: Workload, device: torch.device) -> Iterator[dict[str, Any]]:
+def time_drafter(work: Workload, device: torch.device) -> Iterator[dict[str, Any]]:
     """The parent has the shape of SmolLM2-1.7B, or on a CPU the workload's own."""
     transformers, known, size = import_transformers(), PARENTS[0], "base"
     if device.type == "cpu":

@@ -1,6 +1,7 @@
 """The ways a command ends early. Each carries one message for the user, and its exit code."""
 
 import importlib
+import importlib.util
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -41,9 +42,17 @@ def import_extra(module: str, extra: str, wanted_by: str) -> Any:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise UsageError(
-            f"{wanted_by} needs {error.name}. In the checkout: pip install -e '.[{extra}]'."
-        ) from None
+        raise _missing(str(error.name), extra, wanted_by) from None
+
+
+def require_extra(package: str, extra: str, wanted_by: str) -> None:
+    """As `import_extra`, without the time of the import."""
+    if importlib.util.find_spec(package) is None:
+        raise _missing(package, extra, wanted_by)
+
+
+def _missing(package: str, extra: str, wanted_by: str) -> UsageError:
+    return UsageError(f"{wanted_by} needs {package}. In the checkout: pip install -e '.[{extra}]'.")
 
 
 def summary_of(error: BaseException) -> str:

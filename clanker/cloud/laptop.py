@@ -197,6 +197,11 @@ class Laptop:
     def serve(self, endpoint: Endpoint) -> None:
         if not self.run(endpoint.run).checkpoints():
             raise UsageError(f"There is no run {endpoint.run} with a checkpoint on the volume.")
+        if self.run(endpoint.run).recipe().drafter:
+            raise UsageError(
+                "A drafter is served with its parent, by an engine. `export` it: its README.md has "
+                "the command for each."
+            )
         url = self.web_function.deploy(endpoint.app_name(self.services.app_name), endpoint)
         rate = self.services.dollars_per_hour(endpoint.hardware)
         print(endpoint.describe(url, self.services.app_name, rate))

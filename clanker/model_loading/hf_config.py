@@ -16,7 +16,7 @@ from clanker.serialization.tables import Table, from_table, to_table
 
 CONFIG_FILE = "config.json"
 EXPORT_FORMAT = 1
-_FIELDS = {
+SHAPE_KEYS = {
     "d_model": "hidden_size",
     "n_layers": "num_hidden_layers",
     "n_heads": "num_attention_heads",
@@ -75,7 +75,7 @@ def make_config(
         "architectures": [f"{_CLASSES[shape.model_type]}ForCausalLM"],
         "model_type": shape.model_type,
         "is_causal": is_causal,
-        **{theirs: getattr(shape, ours) for ours, theirs in _FIELDS.items()},
+        **{theirs: getattr(shape, ours) for ours, theirs in SHAPE_KEYS.items()},
         "hidden_act": "silu",
         **({} if shape.qkv_bias else {"attention_bias": False}),
         **rope_config(shape),
@@ -135,7 +135,7 @@ def _shape(config: dict[str, Any], name: str) -> Shape:
     kind, heads = config["model_type"], config["num_attention_heads"]
     known = {"num_key_value_heads": heads, "head_dim": config["hidden_size"] // heads} | config
     table = {
-        **{ours: known[theirs] for ours, theirs in _FIELDS.items()},
+        **{ours: known[theirs] for ours, theirs in SHAPE_KEYS.items()},
         "qk_norm": kind == "qwen3",
         "family": None if kind in ("llama", "qwen3") else kind,
         **rope_fields(rope_of(config), config["max_position_embeddings"]),

@@ -8,7 +8,7 @@ from clanker.errors import DamagedError, UsageError
 from clanker.hub_client.downloads import download_model
 from clanker.model_loading.dflash import FC, FEATURE_SCALE, engine_config, engine_name, is_drafter
 from clanker.model_loading.files import open_model, pin_model_name, tensor_shapes
-from clanker.model_loading.hf_config import CONFIG_FILE
+from clanker.model_loading.hf_config import CONFIG_FILE, SHAPE_KEYS
 from clanker.recipe.drafter import PublishedTable
 from clanker.recipe.options import RecipeOptions
 from clanker.recipe.resolve import asks_for_drafter
@@ -17,15 +17,7 @@ from clanker.serialization.tables import Table
 
 _PLAIN_TENSORS = ("encoder", "norm", "layers", FEATURE_SCALE)
 _PLAIN_PARTS = ("self_attn", "mlp", "input_layernorm", "post_attention_layernorm")
-_SHAPE = {
-    "d_model": "hidden_size",
-    "n_layers": "num_hidden_layers",
-    "n_heads": "num_attention_heads",
-    "n_kv_heads": "num_key_value_heads",
-    "head_dim": "head_dim",
-    "d_ff": "intermediate_size",
-    "norm_eps": "rms_norm_eps",
-}
+_SHAPE = {ours: theirs for ours, theirs in SHAPE_KEYS.items() if ours != "tie_embeddings"}
 _LR_SCALE = 0.3  # of a drafter's from scratch, so that the first steps do not undo what it knows
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from clanker.console.log import log
 from clanker.data.folder import DataFolder
 from clanker.devices.probe import choose_device
-from clanker.errors import UsageError
+from clanker.errors import UsageError, require_extra
 from clanker.export.engines import engine_warning
 from clanker.hub_mirror.history import History, open_history
 from clanker.model_loading.files import ModelFiles, open_model, pin_model_name
@@ -39,11 +39,13 @@ from clanker.run_folder.records import Lineage, RunRecord, is_finished
 from clanker.run_folder.retention import check_room
 from clanker.run_folder.run import METRICS_FILE, RunFolder, run_name_from
 
-_ADAPT_ADVICE = (
-    "The adapt recipe retrains every weight to attend both ways, which loses much of the parent's "
-    "quality and its left-to-right mode. Unless you need infilling, prefer --recipe draft to "
-    "make the parent faster, or --recipe blocks to teach it new text."
-)
+_ADVICE = {
+    "adapt": "The adapt recipe retrains every weight to attend both ways, which loses much of the "
+    "parent's quality and its left-to-right mode. Unless you need infilling, prefer --recipe draft "
+    "to make the parent faster, or --recipe blocks to teach it new text.",
+    "convert": "The convert recipe adds a diffusion mode that only our own decoder runs, and that "
+    "is seldom faster than the parent. For speed, prefer --recipe draft.",
+}
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,8 @@ def open_run(request: SessionRequest, ranks: int = 1) -> OpenRun:
         will_train = not is_finished(history.newest, plan.budget)
         if will_train and not request.prepare_only:
             choose_device(plan.recipe.size, request.options.session.device, request.gpus)
+            if plan.recipe.drafter:
+                require_extra("transformers", "draft", "A drafter")
         estimate = request.data.estimate(plan)
         if forecast := _forecast(request, plan, estimate, ranks):
             progress = history.newest.progress if history.newest else 0.0
@@ -143,8 +147,8 @@ def _resolve(history: History, options: TrainOptions, ranks: int) -> RunPlan:
         )
         published = published_table(options.recipe)
         recipe = new_recipe(options.recipe, ranks=ranks, source=source, published=published)
-        if source and recipe.base == "adapt" and source.stage.kind.has_causal_mode:
-            log.info("%s", _ADAPT_ADVICE)
+        if source and recipe.base in _ADVICE and source.stage.kind.has_causal_mode:
+            log.info("%s", _ADVICE[recipe.base])
         if recipe.drafter and (warning := engine_warning(recipe.drafter.parent.model_type)):
             log.warning("%s", warning)
         default_budget = Budget("hours", find_size(recipe.size).budget_hours)

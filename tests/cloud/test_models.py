@@ -7,6 +7,7 @@ import pytest
 
 from clanker.cloud.ledger import Ledger
 from tests.support.commands import clanker
+from tests.support.drafters import DRAFT, make_stock_parent, write_prompts
 from tests.support.models import make_parent
 from tests.support.runs import status
 
@@ -37,6 +38,20 @@ def test_blocks_and_convert_train_and_each_session_finds_the_parent(
     for name in origins:
         modal.run("--run", name, "--device", "cpu").ok()
         assert status(run.with_name(name)).weights_sha256 == expected
+
+
+@pytest.mark.slow
+def test_a_drafter_trains_is_timed_and_is_exported_there(modal, data, run, tmp_path):
+    make_stock_parent(parent := tmp_path / "parent", data, "gemma3_text")
+    prompts, name = write_prompts(tmp_path / "prompts.jsonl"), ["--run", "mine"]
+    flags = [*DRAFT, *name, "--init-from", parent, "--source", prompts, "--steps", 4]
+    modal.run(*flags, "--stop-at-step", 1).ok()
+    assert "--speed" in modal.run(*flags).ok().out and status(run).state == "finished"
+    said = modal.run("eval", *name, "--speed", "--prompt-file", prompts, "--limit", 1).ok().out
+    assert "times the speed" in said
+    modal.run("export", *name, "--out", tmp_path / "out").ok()
+    assert "times the speed" in (tmp_path / "out/README.md").read_text()
+    modal.run("serve", *name).refused("engine")
 
 
 @pytest.mark.slow

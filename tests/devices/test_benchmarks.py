@@ -14,6 +14,8 @@ from benchmarks.cuda_code.emitting import Kernel
 from benchmarks.cuda_code.interpreter import round_to_bf16
 from benchmarks.cuda_code.ledger import Ledger
 from benchmarks.flash_stand_in import flash_on_cpu
+from benchmarks.gpu_drafting import time_drafter
+from benchmarks.workload import Workload
 from tests.support.commands import ROOT, clean_environment
 from tests.support.networks import CPU, random_batch, small_network
 
@@ -69,7 +71,15 @@ def test_the_gpu_benchmark_times_every_stage_and_the_baseline_with_few_packages(
     assert ways == ["causal"] * 3 + ["speculative"] * 3 + ["ancestral"] * 3
     assert decoded[-1]["skipped"] == "transformers is not installed"
     late = subprocess.run([*command, "--minutes", "0"], cwd=ROOT, capture_output=True, text=True)
-    assert late.returncode == 1 and late.stdout.count("out of time") == 4
+    assert late.returncode == 1 and late.stdout.count("out of time") == 5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_gpu_benchmark_times_a_drafters_answers_step_and_round(device):
+    answers, step, decoding = time_drafter(Workload.named("tiny"), torch.device(device))
+    assert answers["answer_tokens_per_second"] > decoding["plain_tokens_per_second"]
+    assert step["tokens_per_second"] > 0 and decoding["break_even"] > 1
 
 
 @pytest.mark.parametrize(

@@ -163,6 +163,12 @@ def test_what_no_engine_could_run_is_refused(shared, tmp_path, flags, words):
     assert not (tmp_path / "data").exists()
 
 
+def test_a_missing_transformers_is_named_before_the_data_is_prepared(shared, tmp_path):
+    hook = "import sys\nsys.modules['transformers'] = None"
+    clanker(*command(shared, tmp_path), hook=hook).refused(".[draft]")
+    assert not (tmp_path / "data").exists()
+
+
 def test_a_parent_is_needed_and_must_be_whole_and_causal(shared, trained, tmp_path):
     launch = ["launch", *DRAFT, "--runs-root", tmp_path]
     clanker(*launch).refused("--init-from")
