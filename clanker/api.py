@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from clanker.console.log import log
 from clanker.data.options import PrepOptions, WorkerOptions
 from clanker.data.template_arguments import as_flags
 from clanker.errors import UsageError
@@ -129,13 +130,15 @@ def prepare(out_dir: str | os.PathLike[str], **options: Any) -> Path:
     An option that repeats, such as `source`, takes one value or a list, and `template_arg` a dict.
     """
     from clanker.prep import prepare as preparing
-    from clanker.prep.summary import warn_if_short
+    from clanker.prep.summary import describe_left_out, warn_if_short
 
     workers = checked(WorkerOptions, {"workers": options.pop("workers", None)}).workers
     options["template_arg"] = as_flags(options.get("template_arg"))
     chosen = checked(PrepOptions, options)
     folder = preparing.prepare(Path(out_dir), preparing.PrepJob(chosen.with_defaults(), workers))
     warn_if_short(folder, chosen.scale)
+    if left_out := describe_left_out(folder):
+        log.warning("%s", left_out)
     return folder.path
 
 

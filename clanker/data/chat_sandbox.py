@@ -71,6 +71,8 @@ def _reply(line: bytes) -> tuple[str, str]:
         return ("text", text) if len(text) <= _ADDED_CHARS + 10 * len(line) else ("memory", "")
     except MemoryError:
         return "memory", ""
+    except RecursionError:
+        return "time", ""
     except jinja2.TemplateSyntaxError as error:
         return "invalid", str(error)
     except Exception as error:  # a template can fail in any way that Python can

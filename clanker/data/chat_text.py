@@ -17,7 +17,7 @@ from typing import Any
 
 from clanker.data.chat_format import ChatFormat
 from clanker.data.chat_template import render_template
-from clanker.data.messages import REASONING_KEYS, Conversation, Message, is_learned
+from clanker.data.messages import REASONING_KEYS, THOUGHT, Conversation, Message, is_learned
 from clanker.data.tokenizer import whole_characters
 from clanker.errors import UsageError
 
@@ -61,6 +61,8 @@ class ChatText:
     def documents(self, conversation: Conversation) -> list[Rendered]:
         """One, unless the template rewrites earlier turns. Raises UsageError if it cannot serve."""
         chat = self._for_template(conversation)
+        if chat.tools and not self._chat.mentions("tools"):
+            raise UsageError("The chat template drops the tools, since it has no form for any.")
         whole = self._render(chat, chat.messages, chat.is_prompt)
         self._check_nothing_is_dropped(chat)
         if chat.is_prompt:
@@ -81,6 +83,8 @@ class ChatText:
                     documents.insert(0, Rendered(text, []))
                 documents[0].answers.insert(0, (start, end))
                 left_out |= _unwritten(conversation.messages[turn], text[start:end])
+            else:
+                left_out.add("the score of an answer that comes before any question")
         first, *others = [each for each in documents if each.answers] or documents
         return [replace(first, left_out=frozenset(left_out)), *others]
 
@@ -136,6 +140,11 @@ class ChatText:
         asked = _last_line(before[-1]["content"].replace(_BREAK, "")) if before else ""
         if asked in prompt and asked not in prompt[:start]:
             raise UsageError("The chat template rewrites a prompt once it has an answer.")
+        if _END_THINK in prompt[start:] and _END_THINK in text[start:]:
+            raise UsageError(
+                "An answer has reasoning, and the chat template's prompt leaves no room for any, "
+                "as with enable_thinking=false."
+            )
         markers = [each for each in _PLACEHOLDER.finditer(text) if each.end() > start]
         closing = next((each for each in markers if each[0] in self.ends), None)
         if closing is None and markers and not text[markers[-1].end() :].strip():
@@ -210,7 +219,8 @@ class ChatText:
         text = self._render(replace(chat, tools=tools), messages, chat.is_prompt)
         written = set(re.findall(rf"x{_SECRET}x\d+x", text))
         if dropped := [name for tag, name in names.items() if tag not in written]:
-            raise UsageError(f"The chat template drops {dropped[0]}.")
+            cure = " Put its text in the user's message." if "system" in dropped[0] else ""
+            raise UsageError(f"The chat template drops {dropped[0]}, from the finished text.{cure}")
         if len(self._whole_shapes) < 10_000:
             self._whole_shapes.add(shape)
 
@@ -245,11 +255,17 @@ def _last_line(text: str) -> str:
 
 def _unwritten(message: Message, answer: str) -> set[str]:
     """The parts of an answer that its template has no place for."""
-    inline, _, said = message["content"].rpartition(_END_THINK)
-    parts = {"reasoning": message.get(_REASONING) or inline.removeprefix(_THINK)}
+    pieces = THOUGHT.split(message["content"])  # what is said, and then by turns what is thought
+    parts = {"reasoning": [message.get(_REASONING, ""), *pieces[1::2]]}
     if "tool_calls" in message:
-        parts["the text beside a tool call"] = said
-    return {name for name, text in parts.items() if _last_line(text) not in answer}
+        parts["the text beside a tool call"] = pieces[::2]
+    elif len(pieces) > 1:
+        parts["text that stands before an answer's reasoning"] = pieces[::2]
+    return {
+        name
+        for name, texts in parts.items()
+        if any(_last_line(text) not in answer for text in texts)
+    }
 
 
 def _bracket_answer(message: Message) -> Message:

@@ -1,6 +1,7 @@
 """The messages and tools of a conversation, in the one form that chat templates are given."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +15,7 @@ Message = dict[str, Any]
 Tool = dict[str, Any]
 ROLES = ("system", "developer", "user", "assistant", "tool")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # the first is ours
+THOUGHT = re.compile(r"<think>(.*?)</think>", re.DOTALL)  # reasoning within a content
 
 
 @dataclass(frozen=True)
@@ -42,11 +44,11 @@ def is_learned(message: Message) -> bool:
     return message["role"] == "assistant" and message.get("weight") != 0
 
 
-def checked_messages(messages: object) -> list[Message]:
+def checked_messages(messages: object, first: int = 1) -> list[Message]:
     """Each content is a string, with its text parts joined, and each call's arguments an object."""
     if not isinstance(messages, list | tuple) or not messages:
         raise UsageError("The messages must be a list with at least one message.")
-    return [_checked(item, f"Message {number}") for number, item in enumerate(messages, start=1)]
+    return [_checked(item, f"Message {number}") for number, item in enumerate(messages, first)]
 
 
 def checked_tools(tools: object) -> tuple[Tool, ...]:
@@ -96,7 +98,7 @@ def _checked(message: object, name: str) -> Message:
             raise UsageError(f"{name} holds a tool call, which only the assistant can make.")
         if calls := checked_calls(calls, name):
             checked["tool_calls"] = calls
-    thoughts = [checked.pop(key) for key in REASONING_KEYS if key in checked][:1]
+    thoughts = list(dict.fromkeys(checked.pop(key) for key in REASONING_KEYS if key in checked))
     content = message.get("content")
     if isinstance(content, list | tuple):
         parts = [_part(part, name) for part in content]

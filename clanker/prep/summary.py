@@ -94,6 +94,9 @@ def describe(folder: DataFolder) -> str:
         lines.append("Shares: " + ", ".join(f"{spec} {share:.0%}" for spec, share in pairs) + ".")
     if skipped := summary["skipped"]:
         lines.append(describe_skipped(skipped))
-    if left_out := summary.get("left_out"):
-        lines.append(f"Left out: {'; '.join(left_out)}.")
-    return "\n".join(lines)
+    return "\n".join(filter(None, [*lines, describe_left_out(folder)]))
+
+
+def describe_left_out(folder: DataFolder) -> str | None:
+    left_out = folder.meta.summary.get("left_out")
+    return f"Left out: {'; '.join(left_out)}." if left_out else None

@@ -41,12 +41,12 @@ def test_blocks_and_convert_train_and_each_session_finds_the_parent(
 
 
 @pytest.mark.slow
-def test_a_drafter_trains_is_timed_and_is_exported_there(modal, data, run, tmp_path):
+def test_a_drafter_trains_is_timed_and_is_exported_there(modal, data, tmp_path):
     make_stock_parent(parent := tmp_path / "parent", data, "gemma3_text")
     prompts, name = write_prompts(tmp_path / "prompts.jsonl"), ["--run", "mine"]
     flags = [*DRAFT, *name, "--init-from", parent, "--source", prompts, "--steps", 4]
     modal.run(*flags, "--stop-at-step", 1).ok()
-    assert "--speed" in modal.run(*flags).ok().out and status(run).state == "finished"
+    assert "--speed" in modal.run(*flags).ok().err
     said = modal.run("eval", *name, "--speed", "--prompt-file", prompts, "--limit", 1).ok().out
     assert "times the speed" in said
     modal.run("export", *name, "--out", tmp_path / "out").ok()

@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -17,7 +18,7 @@ from clanker.prep.file_scan import FileScan, parts_left_out
 from clanker.prep.formats import read_file
 from clanker.prep.prepare import PrepJob, prepare
 from clanker.prep.vocabulary import train_tokenizer
-from tests.prep.test_datasets import in_every_format, jsonl
+from tests.prep.test_datasets import in_every_format, jsonl, table
 from tests.support.commands import clanker
 from tests.support.runs import documents
 from tests.support.templates import LLAMA3, QWEN3_5, save_tokenizer
@@ -64,6 +65,11 @@ KINDS = {
         CORRECTED,
     ),
     "a pair of texts": ({"prompt": "Q", "chosen": "A", "rejected": "Z"}, "user Q|assistant [A|]"),
+    "a pair beside another answer": (
+        {"question": "Q", "chosen": "A", "response": "Z"},
+        "user Q|assistant [A|]",
+    ),
+    "a loss of 0": ({"messages": [Q, BAD | {"loss": 0}, AGAIN, A]}, CORRECTED),
     "an empty answer": (
         {"messages": [Q, turn("assistant", ""), AGAIN, A]},
         CORRECTED.replace("X", ""),
@@ -182,7 +188,25 @@ def test_records_that_are_not_to_be_learned_are_skipped_and_counted(read, key):
 
 def test_a_label_that_may_be_a_class_is_left_out_by_name(read):
     assert len(read("a.jsonl", jsonl([{"prompt": "Q", "output": "A", "label": 0}]))) == 1
-    assert parts_left_out(read.scan.skipped) == ["the field 'label'"]
+    assert "the field 'label'" in parts_left_out(read.scan.skipped)
+    assert "write it as false" in read.scan.notices[0]
+
+
+@pytest.mark.parametrize(
+    "kind", ["weight", "a pair of whole conversations", "history", "OpenAI's tools"]
+)
+@pytest.mark.parametrize("gap", ["}, {", "}\n {"])
+def test_a_csv_that_pandas_wrote_holds_the_same_conversations(read, kind, gap):
+    record, expected = KINDS[kind]
+    row = [str(value).replace("}, {", gap) for value in record.values()]
+    assert read("a.csv", table([record.keys(), row, row])) == [expected] * 2
+
+
+def test_results_follow_the_order_of_their_calls(read):
+    calls = [CALL | {"id": id_} for id_ in "ab"]
+    results = [turn("tool", f"for {id_}", tool_call_id=id_) for id_ in "ba"]
+    record = {"messages": [Q, turn("assistant", "", tool_calls=calls), *results, A]}
+    assert "tool for a|tool for b|" in read("a.jsonl", jsonl([record]))[0]
 
 
 @pytest.mark.parametrize(
@@ -192,6 +216,7 @@ def test_a_label_that_may_be_a_class_is_left_out_by_name(read):
         ({"prompt": "Q", "output": "A", "history": "earlier"}, "history"),
         ({"messages": [Q, A], "tools": "[{"}, "tools are not valid JSON"),
         ({"messages": [Q, A | {"tool_calls": [{"name": "f", "arguments": "{"}]}]}, "arguments"),
+        ({"system": "S", "messages": [Q, turn("wizard", "A")]}, "Message 2 "),
         ({"messages": [Q | {"tool_calls": [CALL]}, A]}, "only the assistant"),
     ],
 )
@@ -245,6 +270,19 @@ def test_prep_says_what_the_template_and_the_reader_leave_out(data, tmp_path):
     assert all(words in summary for words in ("Left out", "reasoning", "'name'", "'score'"))
 
 
+def test_text_that_a_template_strips_with_the_reasoning_is_named(data, tmp_path):
+    answer = turn("assistant", "First.<think>T</think>A")
+    records = [{"messages": [turn("user", f"Q{n}"), answer]} for n in range(60)]
+    stripping = QWEN3_5.replace("inline.replace('<think>', '')", "inline.rpartition('<think>')[2]")
+    assert (
+        "stands before an answer's reasoning"
+        in prepared(tmp_path, data, stripping, records).ok().out
+    )
+    shutil.rmtree(tmp_path / "data")
+    closed = prepared(tmp_path, data, QWEN3_5, records, "--template-arg", "enable_thinking=False")
+    closed.refused("no room", "enable_thinking=false")
+
+
 def test_text_that_spells_the_markers_is_warned_of_with_the_cure(data, tmp_path):
     records = [{"text": f"<|im_start|>user\nQ{n}<|im_end|>\n"} for n in range(60)]
     assert re.search(
@@ -270,4 +308,4 @@ def test_the_last_releases_rules_still_give_its_tokens(data, tmp_path):
         (str(tmp_path / "a.jsonl"),), vocab_size=262, skip_bad=True
     ).with_defaults()
     folder = prepare(tmp_path / "data", PrepJob(replace(options, rules=2)))
-    assert folder.meta.fingerprint[:16] == "9ede72932a3b2dd5"
+    assert folder.meta.fingerprint[:16] == "7ba86ef02a952aa7"

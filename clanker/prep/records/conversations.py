@@ -24,6 +24,10 @@ ANSWER_NAMES = ("completion", "output", "response")
 QUESTION, CHOSEN = "question", "chosen"
 _SYSTEM_NAMES = ("system", "system_prompt", "system_message")
 _TOOLS_NAMES = ("tools", "functions")
+_CLASS_NOTICE = (
+    "A `label` of 0 may be a class, so its answer is learned. If it marks a bad answer, write it "
+    "as false, or name the field `weight`."
+)
 _NOTHING = Conversation(())
 _ARGUMENTS = "chat_template_kwargs"
 _CORE_NAMES = frozenset((*MESSAGES_NAMES, *PROMPT_NAMES, *ANSWER_NAMES, QUESTION, CHOSEN))
@@ -77,7 +81,7 @@ class ConversationReader:
         except UsageError:
             pass  # it is reported with its place, when the record is read
         noun = "prompts" if scan.options.drops_answers else "conversations"
-        if fields.used and as_turns(record[fields.used[0]]) and len(fields.used) == 1:
+        if fields.used and _as_turns(record[fields.used[0]]) and len(fields.used) == 1:
             return f"{noun} in", fields.used
         return f"{noun} from", fields.used
 
@@ -91,8 +95,8 @@ class ConversationReader:
         try:
             if (turns := self._turns(fields, scan)) is None:
                 return None
-            turns = _system_turns(fields, turns) + turns
-            tools = checked_tools(fields.use(fields.first(_TOOLS_NAMES) or ""))
+            system = _system_turns(fields, turns)
+            tools = checked_tools(from_cell(fields.use(fields.first(_TOOLS_NAMES) or "")))
             arguments = _arguments(fields)
             is_wanted = _is_wanted(fields, scan)
         except UsageError as error:
@@ -102,14 +106,15 @@ class ConversationReader:
         if not is_wanted and not scan.options.drops_answers:
             scan.skipped["records with a false label or a weight of 0"] += 1
             return []
-        return list(self.of_turns(turns, place, scan, Conversation((), "", tools, arguments)))
+        return list(self.of_turns(turns, place, scan, Conversation(system, "", tools, arguments)))
 
     def of_turns(
         self, turns: list[Any], place: str, scan: FileScan, beside: Conversation = _NOTHING
     ) -> Iterator[Conversation]:
         """Yield the conversation if it has an answer to learn, or is a prompt for a drafter."""
         try:
-            messages = reading.standard_messages(turns, scan)
+            first = 1 - len(beside.messages)  # so that a message has its number in the file
+            messages = reading.standard_messages([*beside.messages, *turns], scan, first)
         except UsageError as error:
             scan.bad(place, str(error))
             return
@@ -148,20 +153,23 @@ class ConversationReader:
 
     def _turns(self, fields: _Fields, scan: FileScan) -> list[Any] | None:
         asked = [normal_name(self.asked)] if self.asked else None
-        held = next((name for name in asked or MESSAGES_NAMES if as_turns(fields.get(name))), None)
+        held = next((name for name in asked or MESSAGES_NAMES if _as_turns(fields.get(name))), None)
         if held:
-            turns = list(as_turns(fields.use(held)) or ())
-            if is_answer(turns[-1]):
+            turns = list(_as_turns(fields.use(held)) or ())
+            if is_answer(turns[-1]) and fields.get(CHOSEN) is None:
                 return _history(fields) + turns
+            if is_answer(turns[-1]):
+                turns.pop()
+                scan.leave_out(f"each last answer, where the record has a {CHOSEN!r} one")
         elif asked:
             text = fields.use(asked[0])
             return None if text is None else [{"role": "user", "content": _text(text)}]
-        names = (*ANSWER_NAMES, CHOSEN, *(["answer"] if scan.options.prompts else []))
+        names = (CHOSEN, *ANSWER_NAMES, *(["answer"] if scan.options.prompts else []))
         answer = fields.first(names)
         answered = as_whole_turns(fields.get(answer or "")) or []
-        asks = fields.first((*PROMPT_NAMES, QUESTION) if scan.options.prompts else PROMPT_NAMES)
+        asks = fields.first((*PROMPT_NAMES, QUESTION, *(INPUT_NAMES if answer == CHOSEN else ())))
         is_exchange = (asks and (answer or scan.options.prompts)) or (
-            answer == CHOSEN and (len(answered) > 1 or fields.get(QUESTION))
+            answer == CHOSEN and len(answered) > 1
         )
         if not held and not is_exchange:
             is_blank_prompt = not fields.spelling.keys().isdisjoint(PROMPT_NAMES)
@@ -171,6 +179,10 @@ class ConversationReader:
         if answer is None or (scan.options.drops_answers and prompt):
             return history + prompt
         return _exchange(fields, history, prompt, answer)
+
+
+def _as_turns(value: object) -> list[Any] | None:
+    return as_turns(from_cell(value))
 
 
 def _prompt_turns(fields: _Fields) -> list[Any]:
@@ -224,11 +236,11 @@ def _history(fields: _Fields) -> list[Any]:
     ]
 
 
-def _system_turns(fields: _Fields, turns: list[Any]) -> list[Any]:
+def _system_turns(fields: _Fields, turns: list[Any]) -> tuple[Message, ...]:
     texts = [_text(value) for name in _SYSTEM_NAMES if (value := fields.use(name)) is not None]
     first = turns[0].values() if turns and isinstance(turns[0], dict) else ()
     text = JOINER.join(text for text in dict.fromkeys(texts) if text not in first)
-    return [{"role": "system", "content": text}] if text else []
+    return ({"role": "system", "content": text},) if text else ()
 
 
 def _arguments(fields: _Fields) -> dict[str, Any] | None:
@@ -241,6 +253,9 @@ def _arguments(fields: _Fields) -> dict[str, Any] | None:
 def _is_wanted(fields: _Fields, scan: FileScan) -> bool:
     """A `label` that is not true or false may be a class, and is left out."""
     labels = [n for n in reading.LABEL_NAMES if reading.as_switch(fields.get(n)) is not None]
+    if not labels and fields.get("label") in (0, "0") and _CLASS_NOTICE not in scan.notices:
+        scan.notices.append(_CLASS_NOTICE)
+        scan.leave_out("labels of 0 and 1: write false for an answer that is not to be learned")
     weights = [name for name in reading.WEIGHT_NAMES if fields.get(name) is not None]
     return all([reading.as_weight(fields.use(name), scan) for name in labels + weights])  # noqa: C419
 

@@ -28,7 +28,7 @@ from clanker.prep.records.conversations import (
 )
 from clanker.prep.records.layout import Layout, Reader, reader_for
 from clanker.prep.records.legacy_conversations import LegacyReader
-from clanker.prep.records.turns import as_turns, is_turn
+from clanker.prep.records.turns import as_turns, from_cell, is_turn
 
 SAMPLE_RECORDS = 100
 _SAMPLE_CHARS = 2_000_000
@@ -199,7 +199,9 @@ def _fields(records: Sequence[dict[str, Any]], names: Sequence[str]) -> list[_Fi
         texts = [text for value in held if (text := JOINER.join(_strings(value))).strip()]
         items = [item for value in held for item in (value if isinstance(value, list) else [value])]
         is_text = bool(texts) and any(isinstance(item, str) for item in items)
-        fields.append(_Field(name, texts, is_text, any(map(as_turns, held))))
+        fields.append(
+            _Field(name, texts, is_text, any(as_turns(from_cell(value)) for value in held))
+        )
     return fields
 
 
@@ -224,6 +226,11 @@ def _refusal(problem: str, fields: list[_Field], scan: FileScan) -> UsageError:
             lines.append(f"  {field.name[:40]} ({about}): {excerpt(field.texts[0])}")
     if len(shown) > 1:
         lines.append("Repeat --text-field to join several.")
+        if not scan.for_prompts:
+            lines.append(
+                "That is plain text, all of it scored. For conversations, name the fields `prompt` "
+                "and `completion`, or give `messages` of `role` and `content`."
+            )
     return UsageError("\n".join(lines))
 
 

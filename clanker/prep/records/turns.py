@@ -1,15 +1,30 @@
 """A conversation's turns as datasets store them, brought into the form of `data/messages.py`."""
 
+import ast
+import itertools
 import json
+import re
+from contextlib import suppress
 from typing import Any
 
-from clanker.data.messages import ROLES, Message, checked_calls, checked_messages
+from clanker.data.messages import (
+    REASONING_KEYS,
+    ROLES,
+    THOUGHT,
+    Message,
+    checked_calls,
+    checked_messages,
+)
 from clanker.errors import UsageError
 from clanker.prep.file_scan import FileScan, normal_name
 
 WEIGHT_NAMES = ("weight", "loss_weight")
 LABEL_NAMES = ("label", "kto_tag")
-_SWITCHES = (*LABEL_NAMES, "loss", "train", "training")  # of a turn: false keeps it unscored
+# Of a turn: 0 or false keeps it unscored.
+_SWITCHES = (*WEIGHT_NAMES, *LABEL_NAMES, "loss", "loss_mask", "train", "training")
+_PYTHON_START = re.compile(r"[\[{]+'")
+_ARRAY_GAP = re.compile(r"(?<=[}\]])\n +(?=[{\[])")  # NumPy prints no commas between items
+_PART_KEYS = ("type", "text", "value", "content", *REASONING_KEYS)
 _SHAREGPT_KEYS = {"from": "role", "value": "content"}
 _CALL = "function_call"  # ShareGPT's role for the assistant's call
 _ROLE_OF = {
@@ -23,18 +38,23 @@ _CALL_KEYS = ("tool_calls", "function_call")
 
 
 def from_cell(value: object) -> object:
-    """A CSV cell holds a list or an object as JSON. Other values are returned as they are."""
+    """A CSV cell holds a list or an object as JSON, or as pandas prints it."""
+    if isinstance(value, str) and _PYTHON_START.match(value):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return ast.literal_eval(_ARRAY_GAP.sub(", ", value))
+    return _from_json(value)
+
+
+def _from_json(value: object) -> object:
     if isinstance(value, str) and value.startswith(("[", "{")):
-        try:
+        with suppress(ValueError, RecursionError):
             return json.loads(value, strict=False)
-        except (ValueError, RecursionError):
-            pass
     return value
 
 
 def as_turns(value: object) -> list[Any] | None:
-    """`value` as a list of turns, if it begins as one."""
-    value = from_cell(value)
+    """`value` as a list of turns, if it begins as one, or is JSON that does."""
+    value = _from_json(value)
     return value if isinstance(value, list) and value and is_turn(value[0]) else None
 
 
@@ -88,11 +108,11 @@ def as_weight(value: Any, scan: FileScan) -> int:
     return int(weight > 0)
 
 
-def standard_messages(turns: list[Any], scan: FileScan) -> list[Message]:
-    """Raises UsageError for turns that are malformed."""
-    standard = [_standard(turn, number, scan) for number, turn in enumerate(turns, start=1)]
+def standard_messages(turns: list[Any], scan: FileScan, first: int = 1) -> list[Message]:
+    """Raises UsageError for turns that are malformed, which it counts from `first`."""
+    standard = [_standard(turn, number, scan) for number, turn in enumerate(turns, first)]
     messages: list[Message] = []
-    for turn, message in zip(turns, checked_messages(standard), strict=True):
+    for turn, message in zip(turns, checked_messages(standard, first), strict=True):
         last = messages[-1] if messages else {}
         same_answer = last.get("role") == "assistant" and last.get("weight") == message.get(
             "weight"
@@ -109,18 +129,17 @@ def _standard(turn: object, number: int, scan: FileScan) -> object:
     if not isinstance(turn, dict):
         return turn
     role, keys = role_of(turn), standard_keys(turn)
-    weights = [as_weight(keys.pop(name), scan) for name in WEIGHT_NAMES if name in keys]
-    switches = [name for name in _SWITCHES if as_switch(keys.get(name)) is not None]
-    weights += [int(bool(as_switch(keys.pop(name)))) for name in switches]
+    switches = [name for name in _SWITCHES if name in keys and _is_switch(name, keys[name])]
+    weights = [as_weight(keys.pop(name), scan) for name in switches]
     if role == _CALL:
-        calls = checked_calls(keys.pop("content", None), f"Message {number}")
-        role, keys = "assistant", keys | {"tool_calls": calls}
-    content = keys.get("content")
-    is_parts = isinstance(content, list) and (role != "tool" or all(map(_is_part, content)))
-    if is_parts:
-        keys["content"] = [_in_lower_case(part) for part in keys["content"]]
-    elif content is not None and not isinstance(content, str):  # such as a tool's result
-        keys["content"] = json.dumps(content, ensure_ascii=False)
+        calls = keys.pop("content", None)
+        if isinstance(calls, str) and (thought := THOUGHT.match(calls)):
+            calls, keys[REASONING_KEYS[0]] = calls[thought.end() :], thought[1].strip()
+        role, keys = "assistant", keys | {"tool_calls": checked_calls(calls, f"Message {number}")}
+    if role != "assistant" and [keys.pop(name) for name in REASONING_KEYS if name in keys]:
+        scan.leave_out("the reasoning of turns that are not the assistant's")
+    if keys.get("content") is not None:
+        keys["content"] = _content(keys["content"], role, scan)
     for name, value in list(keys.items()):
         if name in _CALL_KEYS:
             keys[name] = _in_lower_case(value)
@@ -131,6 +150,21 @@ def _standard(turn: object, number: int, scan: FileScan) -> object:
     if role != "assistant" and any(weights):
         scan.leave_out("the weights of turns that are not the assistant's")
     return keys | ({"role": role} if role else {}) | ({} if all(weights) else {"weight": 0})
+
+
+def _content(value: object, role: str | None, scan: FileScan) -> object:
+    """Text, or a list of parts. Anything else, such as a tool's result, is its JSON."""
+    if not isinstance(value, list) or (role == "tool" and not all(map(_is_part, value))):
+        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    parts = _in_lower_case(value)
+    keys = {key for part in parts if isinstance(part, dict) for key in part}
+    for name in keys.difference(_PART_KEYS):
+        scan.leave_out(f"the key {name[:40]!r} of a turn's part")
+    return parts
+
+
+def _is_switch(name: str, value: object) -> bool:
+    return name in WEIGHT_NAMES or as_switch(value) is not None or value in (0, 1, "0", "1")
 
 
 def _is_part(value: object) -> bool:
@@ -148,13 +182,19 @@ def _in_lower_case(value: Any) -> Any:
 
 
 def _pair_calls_with_results(messages: list[Message]) -> None:
-    """ShareGPT has no ids, and Mistral's template insists on ones of nine characters."""
-    count, waiting = 0, list[str]()
-    for message in messages:
-        if calls := message.get("tool_calls"):
-            waiting = [
-                call.setdefault("id", f"call{count + n:05d}") for n, call in enumerate(calls)
-            ]
-            count += len(calls)
-        elif message["role"] == "tool" and waiting:
-            message.setdefault("tool_call_id", waiting.pop(0))
+    """Most templates show no ids, so results are put in the order of their calls.
+
+    ShareGPT has no ids, and Mistral's template insists on ones of nine characters.
+    """
+    count = 0
+    for start, message in enumerate(messages, start=1):
+        if not (calls := message.get("tool_calls")):
+            continue
+        ids = [call.setdefault("id", f"call{count + n:05d}") for n, call in enumerate(calls)]
+        count, after = count + len(calls), messages[start : start + len(calls)]
+        results = list(itertools.takewhile(lambda each: each["role"] == "tool", after))
+        for result, id_ in zip(results, ids, strict=False):
+            result.setdefault("tool_call_id", id_)
+        if all(result["tool_call_id"] in ids for result in results):
+            results.sort(key=lambda result: ids.index(result["tool_call_id"]))
+            messages[start : start + len(results)] = results
