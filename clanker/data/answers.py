@@ -85,6 +85,9 @@ class Prompts:
     def __len__(self) -> int:
         return len(self._prompts)
 
+    def count_too_long(self) -> int:
+        return int((self.lengths[self._prompts] - 1 > self._longest).sum())
+
     def batch(self, number: int, size: int, seed: int) -> list[list[int]]:
         """The prompts of one step of answering. The batches cover each prompt once."""
         window, place = divmod(number, _SORTED_BATCHES)

@@ -1,7 +1,6 @@
 """`eval --speed`: greedy decoding with drafts against the same without, in turn, by the clock."""
 
 import importlib.util
-import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -22,7 +21,8 @@ from clanker.inference.loading import Writer
 from clanker.inference.options import DEFAULT_NEW_TOKENS, SamplingOptions
 from clanker.inference.stock_decoding import Decoded, decode_with_stock
 from clanker.model_loading.stock import load_stock
-from clanker.prep.texts import read_prompt_file
+from clanker.prep.file_scan import JOINER
+from clanker.prep.texts import read_conversation_prompts
 from clanker.run_folder.measured_speed import Speed, describe_speed, record_speed
 from clanker.run_folder.run import RUN_FILE
 from clanker.serialization.tables import Table, to_table
@@ -45,7 +45,7 @@ def speed_of(model: Writer, options: EvalOptions) -> tuple[Table, str]:
     """Also keeps the result with the model's run."""
     plain, drafted = ways_of(model)
     prompts = _prompts(model, options)
-    limit = min(DEFAULT_NEW_TOKENS, max(model.files.window // 2, 1))
+    limit = _new_tokens(model)
     log.info("Timing %s of up to %d tokens each.", counted(len(prompts), "answer"), limit)
     best = [fastest(ways, prompts[:_TRIAL_PROMPTS], limit) for ways in (plain, drafted)]
     before, after = in_turn(best, prompts, limit)
@@ -105,10 +105,15 @@ def compare(
     plain: Way, drafted: Way, before: list[Decoded], after: list[Decoded], hardware: str
 ) -> Speed:
     same = sum(one.ids == other.ids for one, other in zip(before, after, strict=True))
+    ratios = [
+        tokens_per_second([other]) / tokens_per_second([one])
+        for one, other in zip(before, after, strict=True)
+    ]
     return Speed(
         drafts=drafted.drafts,
         tokens_per_pass=tokens_per_pass(after),
         speedup=tokens_per_second(after) / tokens_per_second(before),
+        speedup_range=(min(ratios), max(ratios)),
         identical=same == len(before),
         hardware=hardware,
         engine=drafted.engine,
@@ -129,9 +134,9 @@ def tokens_per_pass(answers: Sequence[Decoded]) -> float:
 
 
 def seconds_per_pass(answers: Sequence[Decoded]) -> float:
-    """The median, without the prompts' passes if there are others."""
+    """The lower quartile, since a busy machine only adds time. The prompts' passes are apart."""
     later = [gap for each in answers for gap in np.diff(each.marks[1:]).tolist()]
-    return statistics.median(later or [each.seconds for each in answers])
+    return float(np.quantile(later or [each.seconds for each in answers], 0.25))
 
 
 def _with_drafter(model: DraftedModel, drafts: int, prompt: Sequence[int], limit: int) -> Decoded:
@@ -153,13 +158,18 @@ def _with_our_decoder(
     return decoded
 
 
+def _new_tokens(model: Writer) -> int:
+    return min(DEFAULT_NEW_TOKENS, max(model.files.window // 2, 1))
+
+
 def _prompts(model: Writer, options: EvalOptions) -> list[list[int]]:
     """A file's, in the chat template if there is one. Otherwise some of the validation split's."""
     if options.prompt_file:
-        texts = read_prompt_file(options.prompt_file, options.text_field)[: options.limit]
-        if model.chat_format is None:
-            return [model.start + model.tokenizer.encode(text) for text in texts]
-        return [model.chat_ids([{"role": "user", "content": text}]) for text in texts]
+        talks = read_conversation_prompts(options.prompt_file, options.text_field)[: options.limit]
+        if model.chat_format is not None:
+            return [model.chat_ids(each.messages, each.tools, each.arguments) for each in talks]
+        texts = (JOINER.join(turn["content"] for turn in each.messages) for each in talks)
+        return [model.start + model.tokenizer.encode(text) for text in texts]
     place = options.data_dir or model.files.data_dir
     if place is None or not (options.data_dir or place.exists()):
         raise UsageError("The model's own data is not here. Give prompts with --prompt-file.")
@@ -167,5 +177,5 @@ def _prompts(model: Writer, options: EvalOptions) -> list[list[int]]:
     folder.verify("val")
     if not model.files.shares_tokenizer(folder.tokenizer_file):
         raise UsageError(f"{place} is in another model's tokens. Give --prompt-file instead.")
-    longest = max(model.files.window // 2, 1)
+    longest = max(model.files.window - _new_tokens(model), 1)
     return Prompts(folder.stream("val"), longest).spread(options.limit or _PROMPTS)

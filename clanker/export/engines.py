@@ -5,11 +5,15 @@ The lists come from the source of llama.cpp of October 2026, vLLM 0.36 and SGLan
 
 import json
 import shlex
+from pathlib import Path
 
 from clanker.data.chat_format import ChatFormat
 from clanker.errors import UsageError
 from clanker.model_loading.files import ModelFiles
+from clanker.model_loading.generation_config import unsupported_in
+from clanker.model_loading.hf_config import CONFIG_FILE
 
+_PARENT = "THE_PARENT"
 _GEMMA = ("gemma", "gemma2", "gemma3", "gemma3_text")
 _NO_HIDDEN_STATES = {
     "llama.cpp and Ollama": ("qwen2", "smollm3", "phi3", "mistral3", "gemma3", "gemma3_text"),
@@ -29,7 +33,7 @@ ids = parent.generate(
     **inputs.to(parent.device),
     assistant_model=drafter.to(parent.device),
     speculation_type="dflash",
-    max_new_tokens=128,
+    max_new_tokens=128,{settings}
 )
 print(tokenizer.decode(ids[0]))"""
 _TEXT_INPUTS = 'tokenizer("Once upon a time", return_tensors="pt")'
@@ -59,11 +63,21 @@ def engine_warning(model_type: str) -> str | None:
     )
 
 
+def _loadable_parent(model: ModelFiles) -> str:
+    """Its Hub id or its folder, if other programs can load it from there."""
+    made = model.provenance
+    assert made is not None and made.parent is not None
+    place = model.parent_place or str(made.init_from)
+    is_folder = Path(place).is_absolute() and Path(place, CONFIG_FILE).exists()
+    return place if is_folder or model.parent_place or made.parent.revision else _PARENT
+
+
 def engine_guide(model: ModelFiles, folder: str | None, file: str | None) -> str:
     """As Markdown that reads as plain text. `folder` is the export's, and `file` its GGUF."""
     made, chat = model.provenance, ChatFormat.beside(model.tokenizer_file)
     assert made is not None and made.recipe.drafter is not None
-    parent, drafts = model.parent_place or str(made.init_from), best_drafts(model)
+    parent, drafts = _loadable_parent(model), best_drafts(model)
+    penalties = unsupported_in(model.generation())
     model_type, arguments = made.recipe.drafter.parent.model_type, (chat and chat.arguments) or {}
     commands = {}
     if folder is not None:
@@ -73,6 +87,7 @@ def engine_guide(model: ModelFiles, folder: str | None, file: str | None) -> str
             parent=repr(parent),
             folder=repr(folder),
             block_len=drafts + 1,
+            settings="\n    repetition_penalty=1.0," if "repetition_penalty" in penalties else "",
             inputs=_CHAT_INPUTS.format(arguments=given) if chat else _TEXT_INPUTS,
         )
         commands["vLLM", "checked against its source, not run"] = shlex.join(
@@ -95,12 +110,21 @@ def engine_guide(model: ModelFiles, folder: str | None, file: str | None) -> str
         for (engine, note), text in commands.items()
         if engine not in unusable_engines(model_type)
     ]
+    if parent == _PARENT and folder is not None:
+        parts.append(
+            f"{_PARENT} stands for the parent's folder. For a run of your own, that is what "
+            "`clanker export` makes of it."
+        )
+    own = f", and the parent's own {' and '.join(penalties)}," if penalties else ""
+    parts.append(
+        f"Its figures are for plain greedy decoding. Sampling{own} may accept fewer drafts."
+    )
     if arguments:
         parts.append(
             "It was trained with these template arguments, and drafts badly with others:\n\n"
             f"    {json.dumps(arguments)}"
         )
-    if model_type != "llama":
+    if file is not None and model_type != "llama":
         parts.append("Only Llama parents are tested in llama.cpp.")
     return "\n\n".join([*parts, *filter(None, [engine_warning(model_type)])])
 

@@ -73,7 +73,7 @@ def run_smoke(options: LaunchOptions, machine: MachineOptions) -> int:
 
 def _break_even(scratch: RunFolder, device: str | None, env: dict[str, str]) -> str:
     """A round costs the same whatever the drafter has learned."""
-    arguments = ["eval", "--speed", "--limit=1", *([f"--device={device}"] if device else [])]
+    arguments = ["eval", "--speed", "--limit=3", *([f"--device={device}"] if device else [])]
     supervise([spawn([*arguments, "--", str(scratch.path)], env=env, stdout=subprocess.DEVNULL)])
     if (speed := read_speed(scratch.path, scratch.checkpoints()[0].record.weights_sha256)) is None:
         return "What a round of drafting costs could not be timed: see above."

@@ -22,7 +22,7 @@ MODEL_TYPE = "muse_glimmer_assistant"
 FC, FEATURE_SCALE = "encoder.fc.weight", "feature_scale"
 _ENGINE_NAMES = {"fc.weight": FC, "hidden_norm.weight": "encoder.output_norm_enc.weight"}
 _TRIAL_TOKENS = 4
-GOING_ON = "To train it on, give --recipe draft, and with --parent the model that it is to serve."
+GOING_ON = "To train it on with --recipe draft, name with --parent the model that it is to serve."
 
 
 def is_drafter(config: Table) -> bool:

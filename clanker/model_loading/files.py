@@ -167,6 +167,8 @@ class ModelFiles:
         return tokenizer
 
     def vocabulary_rows(self) -> int:
+        if self.any_architecture and self.provenance is None:  # its tensors may have any names
+            return self.outline.vocab_size
         for path in self.weight_files:
             if shape := tensor_shapes(path).get("model.embed_tokens.weight"):
                 return shape[0]

@@ -4,6 +4,9 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+from clanker.data.chat_format import CHAT_FILE, ChatFormat
+from clanker.data.folder import TOKENIZER_FILE
+from clanker.data.template_arguments import as_flags
 from clanker.errors import DamagedError, UsageError
 from clanker.hub_client.downloads import download_model
 from clanker.model_loading.dflash import FC, FEATURE_SCALE, engine_config, engine_name, is_drafter
@@ -33,7 +36,7 @@ class PublishedDrafter:
         rope = config.get("rope_parameters") or config
         try:
             shape = {ours: config[theirs] for ours, theirs in _SHAPE.items()}
-            fields = {
+            fields: Table = {
                 "model": shape | {"rope_base": float(rope["rope_theta"])},
                 "optimizer": {"lr_scale": _LR_SCALE},
                 "drafter": {
@@ -42,6 +45,8 @@ class PublishedDrafter:
                     "mask_token_id": config["mask_token_id"],
                 },
             }
+            if (chat := ChatFormat.beside(self.folder / TOKENIZER_FILE)) and chat.arguments:
+                fields["data"] = {"template_arg": list(as_flags(chat.arguments))}
             made_for = config.get("num_target_layers"), config.get("vocab_size")
             return PublishedTable(fields, config["block_size"], *made_for)
         except KeyError as error:
@@ -57,7 +62,7 @@ def open_drafter(name: str) -> PublishedDrafter:
     """Refuses one that our network would compute otherwise."""
     folder = find_path(name)
     if is_hub_id(name):
-        folder = Path(download_model(name, [CONFIG_FILE, "model*.safetensors"]))
+        folder = Path(download_model(name, [CONFIG_FILE, CHAT_FILE, "model*.safetensors"]))
     if not (folder / CONFIG_FILE).exists():
         ours = open_model(name)
         if not (ours.recipe and ours.recipe.drafter):

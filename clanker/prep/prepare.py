@@ -204,7 +204,8 @@ def write_meta(
     if state.train_tokens < MIN_TRAIN_TOKENS:
         raise UsageError(
             f"The corpus is too small to train on: {state.train_tokens} tokens are left beside "
-            f"the validation text, and the minimum is {MIN_TRAIN_TOKENS}. Add more text."
+            f"the validation text, and the minimum is {MIN_TRAIN_TOKENS}. Add more "
+            f"{'prompts' if state.options.prompts else 'text'}."
         )
     hashes = {name: file.sha256 for name, file in state.files.items()}
     if not any(shard.conversations for shard in state.shards):

@@ -15,10 +15,22 @@ def read_prompt_file(name: str, text_fields: Sequence[str] | None = None) -> lis
     """A prompt a record, from `text_fields`, else from `prompt`, else as prep would choose."""
     options = PrepOptions(text_field=tuple(text_fields or ())).stored()
     scan = FileScan(name, options, for_prompts=True)
-    prompts = [str(text).removesuffix("\n") for text in read_file(Path(name).expanduser(), scan)]
-    if not prompts:
-        raise UsageError(f"{name} holds no prompt.")
-    log.info("Prompts from %s: %s.", name, scan.choice)
+    return [str(text).removesuffix("\n") for text in _prompts_in(scan)]
+
+
+def read_conversation_prompts(name: str, text_fields: Sequence[str] | None) -> list[Conversation]:
+    """As a drafter's source is read, but any text is a prompt too."""
+    scan = FileScan(name, PrepOptions(text_field=tuple(text_fields or ()), prompts=True).stored())
+    return [
+        Conversation(({"role": "user", "content": each},)) if isinstance(each, str) else each
+        for each in _prompts_in(scan)
+    ]
+
+
+def _prompts_in(scan: FileScan) -> list[str | Conversation]:
+    if not (prompts := list(read_file(Path(scan.name).expanduser(), scan))):
+        raise UsageError(f"{scan.name} holds no prompt.")
+    log.info("Prompts from %s: %s.", scan.name, scan.choice)
     return prompts
 
 

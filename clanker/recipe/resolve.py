@@ -152,7 +152,7 @@ def _drafting(asked: Table, source: Source | None, ranks: int) -> Table:
 def _refuse_drafter(source: Source) -> None:
     if source.recipe and source.recipe.drafter:
         raise UsageError(
-            "This is a drafter, and no language model. To train it on, give --recipe draft, and "
+            "This is a drafter, and no language model. To train it on with --recipe draft, name "
             "with --parent the model that it is to serve."
         )
 

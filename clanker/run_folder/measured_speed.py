@@ -29,6 +29,7 @@ class Speed:
     prompts: int
     identical_prompts: int
     break_even: float  # what a round costs, in plain steps
+    speedup_range: tuple[float, float]  # over the prompts
 
     @property
     def gains(self) -> bool:
@@ -44,7 +45,8 @@ def describe_speed(speed: Speed) -> str:
         f"times the speed of plain decoding{plain} ({speed.plain_tokens_per_second:,.1f} "
         f"tokens/s), at {speed.tokens_per_pass:.2f} tokens a pass, where "
         f"{speed.break_even:.2f} break even. The greedy text was the same for "
-        f"{sameness} {counted(speed.prompts, 'prompt')}."
+        f"{sameness} {counted(speed.prompts, 'prompt')}, whose speed-ups ran from "
+        f"{speed.speedup_range[0]:.2f} to {speed.speedup_range[1]:.2f}."
     )
 
 

@@ -98,8 +98,11 @@ class Ending:
             command = run_command(verb, self._run.folder.path)
             if self._run.recipe.drafter:
                 command = f"{run_command('eval', self._run.folder.path)} --speed"
+            answering = newest.record.counters.answer_steps
+            apart = f", which leaves out the {answering} of answering" if answering else ""
             return (
-                f"The run is finished, at step {newest.step} of a budget of {budget}. It is in "
+                f"The run is finished, at step {newest.step} of a budget of {budget}"
+                f"{apart if budget.unit == 'steps' else ''}. It is in "
                 f"{newest.path}. Try `{command}`, or raise the budget to train on."
             )
         counters = newest.record.counters

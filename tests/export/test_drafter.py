@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import textwrap
+from dataclasses import replace
 
 import pytest
 import torch
@@ -17,12 +18,21 @@ from clanker.data.answers import Answers
 from clanker.errors import UsageError
 from clanker.evaluation.speed import tokens_per_pass
 from clanker.export.drafter_gguf import write_drafter_gguf
+from clanker.export.engines import engine_guide
 from clanker.export.hf import write_hf
 from clanker.inference.stock_decoding import decode_with_stock
 from clanker.model_loading.files import open_model
 from clanker.run_folder.run import RunFolder
 from tests.support.commands import clanker
-from tests.support.drafters import ARCHITECTURES, DRAFT, LEARNING, make_stock_parent, write_prompts
+from tests.support.drafters import (
+    ARCHITECTURES,
+    DRAFT,
+    LEARNING,
+    OTHER_LAYOUTS,
+    make_parent_of_another_layout,
+    make_stock_parent,
+    write_prompts,
+)
 from tests.support.models import edit_json, train_from
 from tests.support.runs import status
 
@@ -81,6 +91,19 @@ def test_parents_that_our_network_lacks_train_export_and_save_passes(kind, data,
     assert_saves_the_passes_that_validation_counts(tmp_path)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", OTHER_LAYOUTS)
+def test_a_parent_whose_tensors_have_other_names_trains_and_writes_its_text(kind, data, tmp_path):
+    parent = make_parent_of_another_layout(tmp_path / "parent", data, kind)
+    said = launch(tmp_path, "--init-from", tmp_path / "parent", "--steps", 2, "--val-every", 9).ok()
+    assert status(tmp_path / "run").val_tokens_per_pass >= 1
+    model = api.load(tmp_path / "run")
+    tokenizer = open_model(str(tmp_path / "run")).load_tokenizer()
+    expected = decode_with_stock(parent, tokenizer.encode(PROMPT), 6, [298]).ids
+    assert model.generate(PROMPT, temperature=0, max_new_tokens=6) == [tokenizer.decode(expected)]
+    assert ("transformers cannot use" in said.err) == (kind == "mamba")
+
+
 @pytest.mark.network
 def test_llama_cpp_saves_as_many_passes_and_writes_the_same_text(made, tmp_path):
     write_f16(str(made / "parent"), parent := tmp_path / "parent.gguf")
@@ -109,6 +132,16 @@ def test_the_printed_commands_run_and_keep_odd_paths_whole(made, tmp_path, capsy
     }
     assert sglang[-3:] == [str(out), "--speculative-num-draft-tokens", "5"]
     assert "not run" in printed and str(made) not in (out / "README.md").read_text()
+
+
+def test_a_local_parent_is_a_placeholder_on_the_card_and_its_penalty_is_named(made, tmp_path):
+    assert "vllm serve THE_PARENT" in (made / "export/README.md").read_text()
+    model = open_model(str(made / "run"))
+    parent = replace(model.provenance.parent, generation={"repetition_penalty": 1.3})
+    guide = engine_guide(
+        replace(model, provenance=replace(model.provenance, parent=parent)), "d", None
+    )
+    assert "repetition_penalty=1.0," in guide and "own repetition_penalty" in guide
 
 
 def test_the_config_has_what_vllm_and_sglang_read(made):
@@ -142,8 +175,9 @@ def test_serve_names_the_engines_and_eval_the_flag(made):
 
 def test_the_speed_is_kept_and_its_length_of_draft_goes_into_the_commands(made, tmp_path):
     run = shutil.copytree(made / "run", tmp_path / "run")
-    (tmp_path / "p.csv").write_text(f"Prompt\n{PROMPT}\none bird 7\n")
-    speed = clanker("eval", run, "--speed", "--prompt-file", tmp_path / "p.csv", "--json").json()
+    turns = [{"role": role, "content": "one bird 7"} for role in ("user", "assistant")]
+    (tmp_path / "p.json").write_text(json.dumps([{"Prompt": PROMPT}, {"messages": turns}]))
+    speed = clanker("eval", run, "--speed", "--prompt-file", tmp_path / "p.json", "--json").json()
     assert speed["identical"] and speed["prompts"] == 2 and speed["tokens_per_pass"] > 1
     write_hf(open_model(str(run)), tmp_path / "out")
     card = (tmp_path / "out/README.md").read_text()

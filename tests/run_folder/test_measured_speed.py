@@ -8,7 +8,9 @@ from clanker.run_folder.measured_speed import (
     record_speed,
 )
 
-SPEED = Speed(3, 2.5, 1.6, True, "NVIDIA L4", "transformers", "transformers", 40.0, 8, 8, 1.5)
+SPEED = Speed(
+    3, 2.5, 1.6, True, "NVIDIA L4", "transformers", "transformers", 40.0, 8, 8, 1.5, (1.2, 1.9)
+)
 
 
 def test_a_speed_belongs_to_the_weights_that_were_timed(tmp_path):

@@ -22,6 +22,12 @@ ARCHITECTURES = {
         "linear_num_value_heads": 4,
     },
 }
+OTHER_LAYOUTS = {
+    "gpt2": "llama",
+    "mamba": "llama",
+    "gemma3": "gemma3_text",
+    "qwen3_5": "qwen3_5_text",
+}
 # A parent that follows its last token most, as real ones do, so that a few steps can learn it.
 LEARNING = {"initializer_range": 0.02, "tie_word_embeddings": False}
 DRAFT = ["--recipe", "draft", "--size", "tiny", "--seq-len", 64, "--answer-tokens", 16]
@@ -31,6 +37,26 @@ DRAFT += ["--precision", "fp32"]
 
 def make_stock_parent(folder, data, kind="llama", **settings):
     return make_parent(folder, data, kind, **LAYERS | ARCHITECTURES[kind] | settings)
+
+
+def make_parent_of_another_layout(folder, data, kind):
+    """GPT-2 and Mamba name everything otherwise, and the others also see images."""
+    import transformers
+
+    text = make_stock_parent(folder, data, OTHER_LAYOUTS[kind]).config.to_dict()
+    loader, ids = transformers.AutoModelForCausalLM, {"vocab_size": 299, "eos_token_id": 298}
+    vision = {"hidden_size": 16, "intermediate_size": 16, "out_hidden_size": 32, "depth": 1}
+    vision |= {"num_hidden_layers": 1, "num_attention_heads": 2, "num_heads": 2, "image_size": 32}
+    settings = {
+        "gpt2": {"n_embd": 32, "n_layer": 4, "n_head": 4, "n_positions": 128, **ids},
+        "mamba": {"hidden_size": 32, "num_hidden_layers": 4, **ids},
+    }.get(kind)
+    config = transformers.AutoConfig.for_model(
+        kind, **settings or {"text_config": text, "vision_config": vision}
+    )
+    whole = loader if settings else transformers.AutoModelForImageTextToText
+    whole.from_config(config).save_pretrained(folder)
+    return loader.from_pretrained(folder).eval()
 
 
 def write_prompts(path, count=64):

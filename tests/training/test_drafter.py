@@ -132,6 +132,19 @@ def test_plain_text_is_trained_on_as_it_is(shared, corpus, tmp_path):
     assert status(tmp_path / "run").val_tokens_per_pass >= 1
 
 
+def test_long_prompts_are_counted_when_cut_and_stay_whole_in_validation(shared, tmp_path):
+    lines = (json.dumps({"prompt": f"{n} " + "the cat " * 12}) for n in range(30))
+    (tmp_path / "long.jsonl").write_text("\n".join(lines))
+    launch = [
+        tmp_path / "long.jsonl" if e == shared / "prompts.jsonl" else e
+        for e in command(shared, tmp_path)
+    ]
+    said = clanker(*launch, "--seq-len", 32, "--stop-at-step", 2).ok().err
+    answers = answers_of(tmp_path / "run")
+    assert "longer than the 16 tokens" in said
+    assert answers.prompt_lengths[0] > 16 == answers.prompt_lengths[-1]
+
+
 def test_a_divergence_goes_back_without_losing_the_answers(shared, tmp_path):
     spoil = "if calls == 12: args[0].drafter.norm.weight.data *= -300"
     hook = before_call(UPDATE, spoil) + before_call(ANSWER, "assert calls <= 5")

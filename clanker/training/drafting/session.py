@@ -37,8 +37,14 @@ class DraftSession(Session):
         recipe, parent = self.run.recipe, self.engine.parent
         assert recipe.drafter is not None
         self._settings, self._is_training = recipe.drafter, False
-        self._longest_prompt = recipe.seq_len - self._settings.answer_tokens
-        self._prompts = Prompts(self.data.stream("train"), self._longest_prompt)
+        room = recipe.seq_len - self._settings.answer_tokens
+        self._prompts = Prompts(self.data.stream("train"), room)
+        if cut := self._prompts.count_too_long():
+            log.warning(
+                "%s of %s prompts are longer than the %s tokens that a row leaves them, and lose "
+                "their start. To train on them whole, start a run with a larger --seq-len.",
+                *(f"{cut:,}", f"{len(self._prompts):,}", f"{room:,}"),
+            )
         stop_ids = stop_ids_of_stock(parent)
         if not stop_ids or self.data.meta.chat is not None:
             stop_ids |= stop_ids_of(self.data.meta.chat, Tokenizer.load(self.data.tokenizer_file))
@@ -80,9 +86,7 @@ class DraftSession(Session):
             size, seed = self._settings.answer_batch, self.run.recipe.seed
             prompts = self._prompts.batch(counters.step - 1, size, seed)
         else:
-            prompts = Prompts(self.data.stream("val"), self._longest_prompt).spread(
-                validation.PROMPTS
-            )
+            prompts = validation.held_out_prompts(self.data, self.run)
         if (answers := self._answers_of_all_ranks(prompts)) is None:
             return
         seconds = float(self.ranks.gather([self.supervisor.clock() - began]).min())
@@ -130,6 +134,11 @@ class DraftSession(Session):
             counted(len(answers) - answers.held_out, "answer"),
             counted(len(self._prompts.others), "document"),
         )
+        if unanswered := len(self._prompts) - (len(answers) - answers.held_out):
+            log.info(
+                "The budget leaves %s unanswered. Raising it later only adds passes over these.",
+                counted(unanswered, "prompt"),
+            )
         seen = stream.read(0, min(len(stream), _COUNTED_TOKENS))
         if not (seen.scored[1:] & seen.scored[:-1]).any():
             raise UsageError(

@@ -13,15 +13,27 @@ import torch
 from torch import Tensor
 
 from clanker.console.log import log
-from clanker.data.answers import Answers
+from clanker.data.answers import Answers, Prompts
+from clanker.data.folder import DataFolder
 from clanker.errors import summary_of
 from clanker.model import Draft, Example, count_passes
 from clanker.recipe.schema import Recipe, Stage
+from clanker.run_control.opening import OpenRun
 from clanker.training.drafting.engine import DraftEngine
 from clanker.training.ranks import Ranks
 
 PROMPTS = 32
+_MOST_ROWS = 4  # that one of them may fill, which bounds the memory
 _GROUPS = 8  # of prompts, whose spread gives the standard error
+
+
+def held_out_prompts(data: DataFolder, run: OpenRun) -> list[list[int]]:
+    """As an engine will meet them, even if they are longer than those of training."""
+    assert run.recipe.drafter is not None and run.record.parent is not None
+    longest = min(
+        _MOST_ROWS * run.recipe.seq_len, max(run.record.parent.context, run.recipe.seq_len)
+    )
+    return Prompts(data.stream("val"), longest - run.recipe.drafter.answer_tokens).spread(PROMPTS)
 
 
 def held_out_examples(answers: Answers, objective: Draft) -> list[Example]:
