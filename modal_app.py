@@ -39,8 +39,13 @@ ROOT = PurePosixPath(os.environ.get("CLANKER_MODAL_ROOT", "/vol"))
 image = (
     modal.Image.debian_slim(python_version="3.11")
     .pip_install_from_requirements(str(HERE / "requirements.txt"))
-    .pip_install("fastapi>=0.120,<1", "gguf>=0.19,<1", "tensorboard>=2.20,<3", "wandb>=0.22,<1")
-    .pip_install("transformers>=5.27,<6")
+    .pip_install(
+        "fastapi>=0.120,<1",
+        "gguf>=0.19,<1",
+        "tensorboard>=2.20,<3",
+        "transformers>=5.27,<6",
+        "wandb>=0.22,<1",
+    )
     .env({"CLANKER_MODAL_ROOT": str(ROOT)})
     .add_local_dir(HERE / "clanker", "/root/clanker", ignore=["**/__pycache__"])
     .add_local_dir(HERE / "model", "/root/model", ignore=["**/__pycache__"])
