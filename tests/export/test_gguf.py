@@ -115,9 +115,8 @@ def test_an_older_tokenizer_is_exported_or_refused_by_name(name, refusal, corpus
         printed = llama(
             "llama-tokenize", "-m", tmp_path / "m.gguf", "-p", "It's 12. A cat", "--ids"
         )
-        assert json.loads(printed.stdout) == load(tmp_path / "checkpoints/r").tokenizer.encode(
-            "It's 12. A cat"
-        )
+        model = load(tmp_path / "checkpoints/r")
+        assert json.loads(printed.stdout) == [0, *model.tokenizer.encode("It's 12. A cat")]
 
 
 def test_llama_cpp_adds_a_parents_start_token(data, corpus, run, tmp_path):
