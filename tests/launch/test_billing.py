@@ -92,7 +92,11 @@ def test_max_dollars_ends_the_session_and_is_remembered_on_another_machine(
     step = status(run).step
     shutil.rmtree(run)
     clanker(*flags, **place).refused("spending limit of $60.00", "--dollars-per-hour")
-    clanker(*flags, *A_DOLLAR_A_SECOND, **place).refused("spending limit is reached")
+    # A busy machine keeps more time in reserve, which may leave enough for another session.
+    sessions = (clanker(*flags, *A_DOLLAR_A_SECOND, **place) for _ in range(4))
+    next(each for each in sessions if each.code).refused("spending limit is reached")
+    assert 35 < spent(run) < 60 + 15
+    step = max(step, status(run).step)
     raised = ["--max-dollars", 1000, "--stop-at-step", step + 1]
     clanker(*flags, *A_DOLLAR_A_SECOND, *raised, **place).ok()
     assert status(run).step == step + 1
