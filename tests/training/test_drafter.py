@@ -115,7 +115,9 @@ def test_answering_takes_only_its_share_of_a_budget_in_hours(shared, tmp_path):
         + before_call(UPDATE, "now[0] += 9")
     )
     launch = [each for each in command(shared, tmp_path) if each not in ("--steps", 24)]
-    clanker(*launch, "--budget-hours", 63 / 3600, hook=hook).ok()
+    clanker(
+        *launch, "--budget-hours", 63 / 3600, "--set", "drafter.answer_share=0.4", hook=hook
+    ).ok()
     run = tmp_path / "run"
     assert [each["answers"] for each in events(run, "answers")][:1] == [0]
     assert len(events(run, "answers")) == 3 and len(answers_of(run)) < 64
