@@ -21,7 +21,14 @@ import transformers
 from benchmarks.convert import INSTRUCT, has_loop, questions
 from benchmarks.llama_cpp import LlamaServer, write_f16
 from benchmarks.reporting import parser, show
-from clanker.evaluation.speed import Way, fastest, in_turn, tokens_per_pass, tokens_per_second
+from clanker.evaluation.speed import (
+    Way,
+    draft_lengths,
+    fastest,
+    in_turn,
+    tokens_per_pass,
+    tokens_per_second,
+)
 from clanker.export.drafter_gguf import write_drafter_gguf
 from clanker.export.hf import write_hf
 from clanker.inference.stock_decoding import Decoded, decode_with_stock
@@ -55,7 +62,7 @@ def in_transformers(
     most = load().config.block_size - 1
     drafted = [
         Way("drafter", partial(decode, assistant=load(block_size=drafts + 1)), drafts)
-        for drafts in sorted({2, most // 2 + 1, most})
+        for drafts in draft_lengths(most)
     ]
     lookups = [Way("lookup", partial(decode, prompt_lookup_num_tokens=n), n) for n in (2, 4, 10)]
     best, lookup = (fastest(ways, trial, _NEW_TOKENS) for ways in (drafted, lookups))

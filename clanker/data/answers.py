@@ -45,10 +45,6 @@ class Answers:
     def starts(self) -> np.ndarray:
         return self.lengths.cumsum(dtype=np.int64) - self.lengths
 
-    @property
-    def written_tokens(self) -> int:
-        return len(self.tokens) - int(self.prompt_lengths.sum())
-
     def plus(self, prompts: Sequence[list[int]], answers: Sequence[list[int]]) -> "Answers":
         """The first that are added are the held-out ones."""
         texts = [prompt + answer for prompt, answer in zip(prompts, answers, strict=True)]

@@ -28,8 +28,7 @@ class ChatEncoder:
             for id_, token in tokenizer.added_tokens.items()
             if token.special or id_ in tokenizer.control_ids or _is_marker(token.content, chat)
         }
-        self.markers = {token.content: id_ for id_, token in markers.items()}
-        self.text = ChatText(chat, self.markers)
+        self.text = ChatText(chat, {token.content: id_ for id_, token in markers.items()})
         self._backend = tokenizer.copy_backend()
         self._backend.post_processor = None  # it may trim the offsets
         if plain := [token.content for token in markers.values() if not token.special]:

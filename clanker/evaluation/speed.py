@@ -64,8 +64,7 @@ def ways_of(model: Writer) -> tuple[list[Way], list[Way]]:
             f"{model.files.name} makes no drafts, so --speed has nothing to compare. It is for the "
             "recipes draft, convert and blocks."
         )
-    most = max((model.kind.block_len(model.files.stage) or 2) - 1, 1)
-    lengths = sorted({min(2, most), most // 2 + 1, most})
+    lengths = draft_lengths(max((model.kind.block_len(model.files.stage) or 2) - 1, 1))
     if isinstance(model, DraftedModel):
         if model.objection:
             raise UsageError(f"The drafter cannot be timed here: transformers {model.objection}.")
@@ -80,6 +79,11 @@ def ways_of(model: Writer) -> tuple[list[Way], list[Way]]:
         decode = partial(decode_with_stock, stock, stop_ids=model.stop_ids, suppress_tokens=banned)
         return [ways[0], Way(_STOCK, decode)], ways[1:]
     return ways[:1], ways[1:]
+
+
+def draft_lengths(most: int) -> list[int]:
+    """The few that are tried, rising to `most`."""
+    return sorted({min(2, most), most // 2 + 1, most})
 
 
 def in_turn(
