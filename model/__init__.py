@@ -15,6 +15,7 @@ from .drafter.initialization import aim_heads, initialize_drafter, scale_feature
 from .drafter.loss import Drafting, Reading, count_passes
 from .drafter.network import Drafter
 from .flash import has_flash_3, use_flash_3
+from .head import chunk_rows
 from .initialization import initialize, initialize_adapter, random_network
 from .kernels import Kernels
 from .masking import Masking

@@ -88,6 +88,14 @@ class Batch:
                 edges.append(start)
         return list(itertools.pairwise([*edges, len(self.tokens)]))
 
+    def without_padding(self) -> "Batch":
+        """The batch up to its last span that has something to predict."""
+        used = [*self.scored[-1:], *(self.noisy.layout.starts[-1:] if self.noisy else ())]
+        if not used:
+            return self
+        offsets = self.spans.offsets
+        return self.part(0, int(offsets[offsets > max(used)][0]))
+
     def within(self, longest: int) -> "Batch":
         """The same tokens and targets, with attention cut into spans of `longest`."""
         lengths = cut_spans(torch.tensor(self.spans.lengths), longest)

@@ -21,5 +21,6 @@ class NetworkConfig:
     rope_yarn: tuple[float, float, float, float, float] | None = None
     layers_without_rope: tuple[int, ...] | None = None
     qkv_bias: bool = False
-    adapter_rank: int = 0  # above 0, every projection has an adapter, which only noisy tokens use
+    adapter_rank: int = 0  # above 0, every projection has an adapter, which noisy tokens use
+    lora: bool = False  # whether clean tokens use the adapter too
     frozen: bool = False  # whether the weights outside the adapter get no gradient

@@ -35,14 +35,14 @@ def initialize(network: Network, scheme: str, seed: int) -> Network:
 
 
 @torch.no_grad()
-def initialize_adapter(network: Network, seed: int) -> Network:
-    """An adapter starts with no effect, and its mask as the mean of the parent's embeddings."""
-    generator = torch.Generator().manual_seed(seed)
+def initialize_adapter(network: Network, seed: int, knows_mask: bool = False) -> Network:
+    """An adapter starts with no effect. Its mask is the parent's, or else the mean embedding."""
+    generator, table = torch.Generator().manual_seed(seed), network.embed_tokens.weight
     for name, weight in network.named_parameters():
         if name.endswith("adapter_in"):
             weight.copy_(torch.randn(weight.shape, generator=generator) * weight.shape[1] ** -0.5)
         elif name.endswith("adapter_mask"):
-            weight.copy_(network.embed_tokens.weight.mean(dim=0))
+            weight.copy_(table[network.config.mask_id] if knows_mask else table.mean(dim=0))
         elif is_adapter_weight(name):
             weight.zero_()
     return network

@@ -1,8 +1,8 @@
 """The network: a stack of Qwen3 blocks. A batch says how its tokens attend, and there is no time
 input.
 
-A batch with a noisy stream goes through each layer twice, the clean tokens first. Only the noisy
-ones pass through an adapter, so with the other weights frozen the clean stream needs no gradient.
+A batch with a noisy stream goes through each layer twice, the clean tokens first. If only the noisy
+ones pass through the adapter, and the other weights are frozen, the clean stream needs no gradient.
 """
 
 from collections.abc import Callable, Iterable
@@ -20,7 +20,7 @@ from .config import NetworkConfig
 from .head import Teacher, chunk_rows, weighted_loss
 from .kernels import Kernels
 from .layer import Block
-from .projection import Projection
+from .projection import Gate, Projection
 from .rope import frequencies, rotations, yarn_frequencies
 
 
@@ -110,7 +110,9 @@ class Network(nn.Module):
         """
         x = self._embed(tokens, noisy=noisy is not None)
         cos, sin = self._rotations(positions, x.dtype)
-        gate = noisy if noisy is not None and self.config.adapter_rank else False
+        gate: Gate = self.config.lora
+        if noisy is not None and self.config.adapter_rank and not self.config.lora:
+            gate = noisy
         for block, attend in zip(self.layers, attends, strict=True):
             x = block(x, cos, sin, attend, kernels, gate)
         return self._final(x, wanted)
@@ -126,7 +128,7 @@ class Network(nn.Module):
             return kernels.attention(q, k, v, batch.spans)
 
         for block in self.layers:
-            clean = _call(kernels, block, clean, *angles, attend, kernels)
+            clean = _call(kernels, block, clean, *angles, attend, kernels, self.config.lora)
         return clean, clean[:0]
 
     def _two_streams(
@@ -154,7 +156,7 @@ class Network(nn.Module):
             def attend_noisy(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
                 return attend_blocks(q, k, v, *context)
 
-            clean = block(clean, *angles, attend_clean, kernels)
+            clean = block(clean, *angles, attend_clean, kernels, self.config.lora)
             return clean, block(noisy, *noisy_angles, attend_noisy, kernels, gate)
 
         for block in self.layers:
@@ -163,7 +165,7 @@ class Network(nn.Module):
 
     def _embed(self, tokens: Tensor, *, noisy: bool = False) -> Tensor:
         x = self.embed_tokens(tokens)
-        if noisy and self.config.adapter_rank:
+        if (noisy or self.config.lora) and self.config.adapter_rank:
             x = torch.where((tokens == self.config.mask_id)[:, None], self.adapter_mask, x)
         return x
 

@@ -1,6 +1,6 @@
 """A block's linear maps. One may carry a low-rank adapter (Hu et al., LoRA).
 
-An adapter applies to some tokens only, so the others get exactly what the plain weight gives.
+An adapter may apply to some tokens only. The others get exactly what the plain weight gives.
 """
 
 import torch

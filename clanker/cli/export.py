@@ -15,8 +15,8 @@ from clanker.options import PATH, option
 class ExportOptions:
     out: Path = option("The folder to make, or for gguf the file.", PATH, required=True)
     format: str = option(
-        "For transformers, vLLM and SGLang, or for llama.cpp.",
-        click.Choice(["hf", "gguf"]),
+        "For transformers, vLLM and SGLang; for llama.cpp; or a LoRA alone, for peft.",
+        click.Choice(["hf", "gguf", "peft"]),
         default="hf",
     )
 
@@ -42,6 +42,10 @@ def command(name: str, options: ExportOptions, parent: ParentOptions) -> None:
         from clanker.export.gguf import write_gguf
 
         write_gguf(model, options.out)
+    elif options.format == "peft":
+        from clanker.export.peft import write_peft
+
+        write_peft(model, options.out)
     else:
         from clanker.export.hf import write_hf
 

@@ -24,10 +24,11 @@ from clanker.planning.modal_hardware import MOST_HOURS, Hardware
 from clanker.planning.parents import PARENTS, KnownParent
 from clanker.planning.quote import Venue, quote_for
 from clanker.recipe.budget import Budget
-from clanker.recipe.builtin import NAMES
+from clanker.recipe.builtin import LORA_RECIPES, NAMES
 from clanker.recipe.options import DEFAULT_HOURS, BudgetOptions, RecipeOptions
 from clanker.recipe.overrides import parse_overrides
 from clanker.recipe.resolve import asks_for_drafter, chosen_size, file_data, find_size, new_recipe
+from clanker.recipe.step_size import DataSize, check_epochs, follows_data, suited_to
 from clanker.run_folder.lookup import RUNS_ROOT
 from clanker.serialization.tables import Table
 from clanker.sizes import SIZES
@@ -84,6 +85,11 @@ class _Planner:
             tokens = int(min(tokens, estimate_tokens([BUILTIN_SOURCE], None)))
         if self.meta is not None:
             vocab_size, tokens = self.meta.vocab_size, self.meta.train_tokens
+        check_epochs(recipe, self.budget)
+        if follows_data(asked, recipe, self.budget):
+            size = DataSize.of(self.meta) if self.meta else DataSize(tokens, recipe.seq_len, True)
+            suited = suited_to(size, asked, recipe, count)
+            recipe = recipe if suited == asked else new_recipe(suited, ranks=count, source=parent)
         return plan_of(
             recipe=recipe,
             vocab_size=parent.vocab_size if parent else vocab_size,
@@ -129,6 +135,8 @@ def command(
         text = render.long_form(plan, hours)
         smaller = "parent" if asked.init_from else "--size"
         ending = f"It needs a larger GPU, a smaller {smaller} or a smaller --seq-len."
+        if asked.init_from and plan.recipe.base in LORA_RECIPES and not plan.recipe.lora_rank:
+            ending += " Or try --lora-rank 16, which trains a small update of the frozen parent."
         if commands:
             ending = describe_commands(plan, commands)
         if best and best != plan.recipe.size:
@@ -238,5 +246,6 @@ def _parent(asked: RecipeOptions) -> KnownParent | None:
     vocab_size = adopt_tokenizer(str(model.tokenizer_file)).vocab_size
     outline = model.outline if model.any_architecture else None
     return KnownParent(
-        name, model.shape, vocab_size, model.planned_context, model.recipe, model.stage, outline
+        *(name, model.shape, vocab_size, model.planned_context),
+        *(model.recipe, model.stage, outline, model.is_fine_tune),
     )

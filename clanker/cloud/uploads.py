@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 
 from clanker.data.chat_format import CHAT_SOURCE_FILES
 from clanker.data.options import PrepOptions
+from clanker.errors import UsageError
 from clanker.launch.checks import asked_data
 from clanker.launch.options import LaunchOptions
 from clanker.model_loading.files import ModelFiles, open_model
@@ -60,6 +61,13 @@ class Uploads:
         if Path(spec).is_file():
             return str(folder / Path(spec).name)
         return str(folder if Path(spec).is_dir() else folder / "**" / "*")
+
+    def folder(self, path: Path) -> Path:
+        """All of its files, of whatever kind."""
+        if not path.is_dir():
+            raise UsageError(f"There is no folder {path}.")
+        files = tuple(sorted(filter(Path.is_file, path.rglob("*"))))
+        return Path(self._add(specs.Listing(path, files)))
 
     def tokenizer(self, path: Path) -> str:
         """Its chat template goes with it."""

@@ -243,8 +243,8 @@ def evaluate(
     name, gpu = _name(which), tool.gpu
     parse_gpu(gpu)
     options.check()
-    if options.tasks or options.judge or options.plot:
-        raise UsageError("--tasks, --judge and --plot run on your own machine: `download` first.")
+    if options.judge or options.plot:
+        raise UsageError("--judge and --plot run on your own machine: `download` first.")
 
     def run(laptop: Laptop) -> None:
         uploads = laptop.uploads()
@@ -252,6 +252,9 @@ def evaluate(
         against = options.against and uploads.model(options.against)
         prompts = options.prompt_file and uploads.source(options.prompt_file)
         there = dataclasses.replace(options, text=text, against=against, prompt_file=prompts)
+        there = dataclasses.replace(
+            there, task_dir=options.task_dir and uploads.folder(options.task_dir)
+        )
         arguments = ["eval", *to_arguments(there), *to_arguments(output)]
         scores = laptop.use_model(name, arguments, uploads, gpu, tool.secret)
         print(scores if output.json else laptop.services.with_volume_names(scores), end="")

@@ -16,7 +16,14 @@ from clanker.run_folder.checkpoint import MANIFEST_FILE, Checkpoint
 from clanker.run_folder.metrics import Event
 from clanker.run_folder.receiving import choose_step, receive_run, receive_weights
 from clanker.run_folder.records import RUN_FORMAT, CheckpointRecord, RunRecord, newest_first
-from clanker.run_folder.run import LOCK_FILE, LOG_FILE, METRICS_FILE, RUN_FILE, RunFolder
+from clanker.run_folder.run import (
+    LOCK_FILE,
+    LOG_FILE,
+    METRICS_FILE,
+    RUN_FILE,
+    SCORES_FILE,
+    RunFolder,
+)
 from clanker.serialization.manifest import decode_manifest
 
 _READERS = 16
@@ -87,7 +94,8 @@ class VolumeRun(RunReader):
                 f"A trainer on this machine has used {out}, and may be doing so now. Give another "
                 "folder, or `pip install filelock` so that this command can tell."
             )
-        return receive_run(record, out, download, self.read(METRICS_FILE), lock=can_lock)
+        metrics = self.read(SCORES_FILE) + self.read(METRICS_FILE)
+        return receive_run(record, out, download, metrics, lock=can_lock)
 
     def checkpoints(self) -> list[CheckpointRecord]:
         records = []

@@ -7,7 +7,7 @@ conversations is cut where `conversation_rows` says, so that answers stay with t
 
 import math
 
-from clanker.data.conversation_rows import conversation_rows
+from clanker.data.conversation_rows import ConversationRows, conversation_rows
 from clanker.data.long_documents import LongDocuments
 from clanker.data.rows import Rows
 from clanker.data.shards import TokenStream
@@ -33,6 +33,13 @@ def rows_per_epoch(stream: TokenStream | LongDocuments, row_len: int) -> int:
     if stream.has_conversations:
         return len(conversation_rows(stream, row_len))
     return math.ceil(len(stream) / row_len)
+
+
+def epoch_tokens(stream: TokenStream, row_len: int) -> int:
+    """Padding included, as a run counts them."""
+    if stream.has_conversations:
+        return len(ConversationRows(stream, row_len)) * row_len
+    return rows_per_epoch(stream, row_len) * row_len
 
 
 def read_row(stream: TokenStream | LongDocuments, row: int, row_len: int, seed: int) -> Rows:

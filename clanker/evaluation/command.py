@@ -3,8 +3,6 @@
 import dataclasses
 import math
 import statistics
-import sys
-from contextlib import redirect_stdout
 
 import numpy as np
 
@@ -29,24 +27,11 @@ def evaluate(model: LoadedModel, options: EvalOptions) -> tuple[Table, str]:
     if not options.data_dir and (own := model.files.data_dir) and own.exists():
         options = dataclasses.replace(options, data_dir=own)
     if options.tasks:
-        return _tasks(model, options)
+        tasks = import_extra("clanker.evaluation.tasks", "tasks", "--tasks")
+        return tasks.evaluate_tasks(model, options)
     if options.judge:
         return _judged(model, options)
     return _by_length(model, options) if options.rising_lengths() else _bound(model, options)
-
-
-def _tasks(model: LoadedModel, options: EvalOptions) -> tuple[Table, str]:
-    harness = import_extra("clanker.evaluation.harness", "tasks", "--tasks")
-    names = str(options.tasks).replace(",", " ").split()
-    with redirect_stdout(sys.stderr):
-        results = harness.run_tasks(
-            model, names, options.task_dir, options.limit, options.shots, bool(options.chat)
-        )
-    lines = [
-        f"{task}: {', '.join(f'{name} {value:.4g}' for name, value in metrics.items())}"
-        for task, metrics in results.items()
-    ]
-    return {"tasks": results}, "\n".join(lines)
 
 
 def _judged(model: LoadedModel, options: EvalOptions) -> tuple[Table, str]:

@@ -1,24 +1,19 @@
 """A model for EleutherAI's lm-evaluation-harness."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from lm_eval import simple_evaluate
 from lm_eval.api.model import LM
 from lm_eval.defaults import DEFAULT_MAX_GEN_TOKS
 from lm_eval.models.utils import normalize_gen_kwargs
-from lm_eval.tasks import TaskManager
 
 from clanker.data.rows import Rows
-from clanker.errors import UsageError
 from clanker.evaluation.bound import eval_set_for
-from clanker.evaluation.continuations import is_greedy, log_likelihood
+from clanker.evaluation.continuations import score_answers
 from clanker.inference.generation import Request
 from clanker.inference.loaded_model import LoadedModel
 from clanker.inference.options import SamplingOptions
-from clanker.serialization.tables import Table
 
 _ROLLING_DRAWS = 16
 
@@ -51,15 +46,15 @@ class DiffusionLM(LM):
         return prompt
 
     def loglikelihood(self, requests: list[Any]) -> list[tuple[float, bool]]:
-        results, encode = [], self.model.tokenizer.encode
+        pairs, encode = [], self.model.tokenizer.encode
         for context, answer in (request.args for request in requests):
             if isinstance(context, _Conversation):
                 ids = self._chat_ids(context), encode(answer)
             else:  # a trailing space is left to the answer's first token
                 stripped = context.rstrip(" ")
                 ids = self.model.start + encode(stripped), encode(context[len(stripped) :] + answer)
-            results.append((log_likelihood(self.model, *ids), is_greedy(self.model, *ids)))
-        return results
+            pairs.append(ids)
+        return score_answers(self.model, pairs)
 
     def loglikelihood_rolling(self, requests: list[Any]) -> list[float]:
         encoded = (self.model.tokenizer.encode(request.args[0]) for request in requests)
@@ -98,29 +93,3 @@ class DiffusionLM(LM):
         losses = eval_set.losses(model.network, model.kernels)
         bound = eval_set.bound(losses, np.ones(model.tokenizer.vocab_size))
         return -len(ids) * (bound.nelbo if bound.causal_nll is None else bound.causal_nll)
-
-
-def run_tasks(
-    model: LoadedModel,
-    tasks: list[str],
-    folder: Path | None,
-    limit: int | None,
-    shots: int | None,
-    chat: bool,
-) -> Table:
-    """For each task, its metrics."""
-    if chat:
-        model.require_chat()
-    manager = TaskManager(include_path=folder and str(folder), include_defaults=False)
-    if not set(tasks) <= set(manager.all_tasks):  # indexing the harness's own takes long
-        manager = TaskManager(include_path=folder and str(folder))
-    if unknown := sorted(set(tasks) - set(manager.all_tasks)):
-        raise UsageError(f"The harness has no task {unknown[0]}. For your own, give --task-dir.")
-    settings = {"limit": limit, "num_fewshot": shots, "log_samples": False, "bootstrap_iters": 0}
-    results = simple_evaluate(
-        DiffusionLM(model), tasks=tasks, apply_chat_template=chat, task_manager=manager, **settings
-    )
-    return {
-        task: {k.removesuffix(",none"): v for k, v in metrics.items() if isinstance(v, float)}
-        for task, metrics in results["results"].items()
-    }

@@ -8,7 +8,12 @@ from clanker.options import COUNT, PATH, Lines, WholeNumber, flag, flag_name, op
 
 DEFAULT_TOKENS = 2**20
 DEFAULT_SAMPLES = 16
-_TEXTS = ("data_dir", "text", "prompt_file")
+_EXCLUSIVE = (
+    ("data_dir", "text", "prompt_file"),
+    ("text", "speed"),
+    ("lengths", "tasks", "judge", "speed"),
+    ("against", "lengths", "judge", "speed"),
+)
 _PART_OF = {
     "plot": "lengths",
     "task_dir": "tasks",
@@ -36,12 +41,17 @@ class EvalOptions:
     )
     seq_len: int | None = option("The context, in tokens.", COUNT, if_unset="the model's")
     max_tokens: int = option("Maximum tokens to score.", COUNT, default=DEFAULT_TOKENS)
-    against: str | None = option("Compare with this model, on the same masks.", metavar="MODEL")
+    against: str | None = option(
+        "Compare with this model, on the same masks or tasks.", metavar="MODEL"
+    )
     lengths: str | None = option(
         "Score by context length instead, with pass-key retrieval.", metavar="N,N,..."
     )
     plot: Path | None = option("With --lengths, write a page with a plot and a heat map.", PATH)
-    tasks: str | None = option("Run these lm-evaluation-harness tasks instead.", metavar="A,B,...")
+    tasks: str | None = option(
+        "Run these lm-evaluation-harness tasks instead. `default` suits small models.",
+        metavar="A,B,...",
+    )
     task_dir: Path | None = option("A folder of your own task files.", PATH)
     limit: int | None = option(
         "Maximum examples of a task, or prompts to time.", COUNT, if_unset="all"
@@ -60,7 +70,7 @@ class EvalOptions:
     )
 
     def check(self) -> None:
-        for names in (_TEXTS, ("text", "speed"), ("against", "lengths", "tasks", "judge", "speed")):
+        for names in _EXCLUSIVE:
             if len(chosen := [flag_name(name) for name in names if getattr(self, name)]) > 1:
                 raise UsageError(f"{' and '.join(chosen)} exclude each other. Give one.")
         for name, needed in _PART_OF.items():

@@ -25,10 +25,6 @@ _CARD = """\
 
 ## Sampling
 
-With clankerDiffusion installed:
-
-    clanker sample THIS_MODEL --prompt "Once upon a time"
-
 {usage}
 ## Recipe
 
@@ -78,6 +74,21 @@ _ADAPTER_USAGE = """\
 These files hold the adapter alone, and clankerDiffusion fetches its parent. For a folder that stock
 `transformers` loads: `clanker export THIS_MODEL --out FOLDER`.
 """
+_PEFT_USAGE = """\
+These files hold a LoRA, for the parent's left-to-right mode and with the parent's tokenizer:
+
+```python
+from peft import AutoPeftModelForCausalLM
+
+model = AutoPeftModelForCausalLM.from_pretrained(THIS_MODEL)
+```
+"""
+_OWN_USAGE = """\
+With clankerDiffusion installed:
+
+    clanker sample THIS_MODEL --prompt "Once upon a time"
+
+"""
 
 
 def model_card(model: ModelFiles, vocab_size: int, *, has_chat: bool) -> str:
@@ -89,6 +100,7 @@ def model_card(model: ModelFiles, vocab_size: int, *, has_chat: bool) -> str:
         "Trained on": f"{made.tokens:,} tokens ({made.progress:.0%} of its budget)",
         "Data": _sources(made.recipe),
         "Started from": made.init_from and _as_text(made.init_from),
+        "LoRA rank": made.recipe.lora_rank,
         "Context trained for": f"{model.context:,} tokens{by_whom}",
         "Context measured to work": f"{made.reach:,} tokens" if made.reach else "not measured",
     }
@@ -107,7 +119,19 @@ def model_card(model: ModelFiles, vocab_size: int, *, has_chat: bool) -> str:
         usage = _ADAPTER_USAGE
     elif model.stage.kind.has_causal_mode:
         usage = _CAUSAL_USAGE.format(inputs=_CHAT_INPUTS if has_chat else _TEXT_INPUTS)
-    return _card(model, description, facts, usage)
+    return _card(model, description, facts, _OWN_USAGE + usage)
+
+
+def peft_card(model: ModelFiles) -> str:
+    made = model.provenance
+    assert made is not None
+    facts = {
+        "Parent": _as_text(str(made.init_from)),
+        "LoRA rank": made.recipe.lora_rank,
+        "Trained on": f"{made.tokens:,} tokens ({made.progress:.0%} of its budget)",
+        "Data": _sources(made.recipe),
+    }
+    return _card(model, "A LoRA, trained with clankerDiffusion.", facts, _PEFT_USAGE, "peft")
 
 
 def drafter_card(model: ModelFiles) -> str:
@@ -126,18 +150,28 @@ def drafter_card(model: ModelFiles) -> str:
     }
     gguf = "For llama.cpp: `clanker export THIS_MODEL --format gguf --out drafter.gguf`."
     usage = f"{engine_guide(model, 'THIS_MODEL', 'drafter.gguf')}\n\n{gguf}\n"
-    return _card(model, model.stage.kind.description, facts, usage)
+    return _card(model, model.stage.kind.description, facts, _OWN_USAGE + usage)
 
 
-def _card(model: ModelFiles, description: str, facts: Mapping[str, object], usage: str) -> str:
+def _card(
+    model: ModelFiles,
+    description: str,
+    facts: Mapping[str, object],
+    usage: str,
+    library: str = "transformers",
+) -> str:
     made = model.provenance
     assert made is not None
+    facts = dict(facts)
     if made.speed is not None:
-        facts = {**facts, "Speed": _as_text(describe_speed(made.speed))}
+        facts["Speed"] = _as_text(describe_speed(made.speed))
+    if made.beside_parent is not None:
+        facts["Beside its parent"] = str(made.beside_parent)
+    facts |= {_as_text(score.label): _as_text(score.in_words) for score in made.task_scores or ()}
     recipe = encode_recipe(made.recipe).decode().splitlines()
     from_hub = made.parent is not None and made.parent.revision is not None
     metadata = {
-        "library_name": "transformers",
+        "library_name": library,
         "tags": model.stage.kind.tags,
         "base_model": made.init_from if from_hub else None,
         "license": made.parent and made.parent.license,

@@ -1,11 +1,13 @@
 """A model as stock `transformers` loads it. The weights are the checkpoint's own files.
 
 A converted model is its parent's own files, with the adapter beside them where `transformers` does
-not look.
+not look. A LoRA is merged into its parent's weights.
 """
 
 import json
 import shutil
+import tempfile
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,7 +25,8 @@ from clanker.model_loading.files import (
     vocabulary_sha256,
 )
 from clanker.model_loading.generation_config import stop_ids_in
-from clanker.model_loading.hf_config import CONFIG_FILE, Provenance, make_config, provenance_table
+from clanker.model_loading.hf_config import CONFIG_FILE, make_config, provenance_table
+from clanker.model_loading.provenance import Provenance
 from clanker.prep.specs import is_local
 from clanker.serialization.manifest import write_file
 from clanker.serialization.tables import Table
@@ -51,7 +54,7 @@ def hf_files(model: ModelFiles, *, with_parent: bool = False) -> dict[str, Path 
     files = _weight_files(base)
     files |= {f"adapter-{n:05d}.safetensors": path for n, path in enumerate(model.adapter_files)}
     files[TOKENIZER_FILE] = (model if has_our_tokens else base).tokenizer_file
-    files["tokenizer_config.json"] = _json(tokenizer_config)
+    files["tokenizer_config.json"] = json_bytes(tokenizer_config)
     if chat is not None:
         files |= {"chat_template.jinja": chat.template.encode(), CHAT_FILE: chat.to_bytes()}
     if is_causal:
@@ -68,12 +71,14 @@ def hf_files(model: ModelFiles, *, with_parent: bool = False) -> dict[str, Path 
         }
         if generation.pop("mask_token_id", None) is not None:  # training never lowers its logit
             generation["suppress_tokens"] = [tokenizer.mask_id]
-        files["generation_config.json"] = _json(generation)
+        files["generation_config.json"] = json_bytes(generation)
     files[CARD_FILE] = model_card(
         exported, tokenizer.vocab_size, has_chat=chat is not None
     ).encode()
     ids["vocab_size"] = vocab_size
-    files[CONFIG_FILE] = _json(make_config(model.shape, is_causal, model.context, provenance, ids))
+    files[CONFIG_FILE] = json_bytes(
+        make_config(model.shape, is_causal, model.context, provenance, ids)
+    )
     return files
 
 
@@ -90,7 +95,7 @@ def _drafter_files(
         TOKENIZER_FILE: model.tokenizer_file,
         **({CHAT_FILE: chat.to_bytes()} if chat else {}),
         CARD_FILE: drafter_card(replace(model, provenance=provenance, parent_place=None)).encode(),
-        CONFIG_FILE: _json(engine_config(model) | provenance_table(provenance)),
+        CONFIG_FILE: json_bytes(engine_config(model) | provenance_table(provenance)),
     }
 
 
@@ -101,7 +106,7 @@ def _weight_files(model: ModelFiles) -> dict[str, Path | bytes]:
     weights = {f"model-{n:05d}-of-{count:05d}.safetensors": path for n, path in numbered}
     places = {key: name for name, path in weights.items() for key in tensor_shapes(path)}
     size = {"total_size": sum(path.stat().st_size for path in model.weight_files)}
-    return {**weights, INDEX_FILE: _json({"metadata": size, "weight_map": places})}
+    return {**weights, INDEX_FILE: json_bytes({"metadata": size, "weight_map": places})}
 
 
 def _special_tokens(
@@ -130,15 +135,48 @@ def _special_tokens(
 
 
 def write_hf(model: ModelFiles, out: Path) -> None:
-    files = hf_files(model, with_parent=True)
+    check_folder_is_new(out)
+    if model.provenance is None or model.is_drafter or not model.base().has_lora:
+        write_folder(hf_files(model, with_parent=True), out)
+        return
+    out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=out) as scratch:
+        files = hf_files(_merged_in(model, Path(scratch)), with_parent=True)
+        for name, source in list(files.items()):
+            if isinstance(source, Path) and source.parent == Path(scratch):
+                source.replace(out / name)
+                del files[name]
+    write_folder(files, out)
+
+
+def _merged_in(model: ModelFiles, folder: Path) -> ModelFiles:
+    """The same model, with weight files in that folder. In bf16, a small update would be lost."""
+    from clanker.model_loading.loading import base_tensors
+    from clanker.run_folder.tensors import write_tensors
+
+    tensors = base_tensors(model, model.load_tokenizer().vocab_size)
+    names = write_tensors(folder, "model", ((name, each.float()) for name, each in tensors))
+    adapter = () if model.has_lora else model.adapter_files
+    return replace(model, weight_files=tuple(folder / n for n in names), adapter_files=adapter)
+
+
+def check_folder_is_new(out: Path) -> None:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UsageError(f"{out} exists already. Give a new or empty folder.")
+
+
+def write_folder(files: Mapping[str, Path | bytes], out: Path) -> None:
     out.mkdir(parents=True, exist_ok=True)
     for name, source in files.items():
         if isinstance(source, bytes):
             write_file(out / name, source)
         else:  # never a link: an edit of the export must not reach the checkpoint
             shutil.copyfile(source, out / name)
+
+
+def for_others(model: ModelFiles) -> ModelFiles:
+    assert model.provenance is not None
+    return replace(model, provenance=_for_others(model.provenance, model.load_tokenizer()))
 
 
 def _for_others(provenance: Provenance, tokenizer: "Tokenizer") -> Provenance:
@@ -164,5 +202,5 @@ def _for_others(provenance: Provenance, tokenizer: "Tokenizer") -> Provenance:
     )
 
 
-def _json(table: object) -> bytes:
+def json_bytes(table: object) -> bytes:
     return json.dumps(table, indent=1).encode() + b"\n"

@@ -32,11 +32,11 @@ from clanker.hub_mirror.layout import (
 )
 from clanker.model_loading.files import from_checkpoint
 from clanker.run_folder.checkpoint import MANIFEST_FILE, Checkpoint
-from clanker.run_folder.costs import read_events
-from clanker.run_folder.metrics import encode_event
+from clanker.run_folder.costs import merged_events, side_events
+from clanker.run_folder.metrics import encode_event, lines_up_to
 from clanker.run_folder.records import RUN_FORMAT, CheckpointRecord, MirrorTarget, is_finished
 from clanker.run_folder.retention import records_to_keep
-from clanker.run_folder.run import RunFolder
+from clanker.run_folder.run import METRICS_FILE, RunFolder
 from clanker.serialization.hashes import sha256_of_content, sha256_of_file
 from clanker.serialization.manifest import encode_manifest
 
@@ -154,9 +154,13 @@ def _best_files(listing: Listing) -> list[str]:
 
 
 def _packed_metrics(checkpoint: Checkpoint) -> bytes:
-    events = read_events(RunFolder(checkpoint.path.parent))
-    lines = (encode_event(event) for event in events if event["step"] <= checkpoint.step)
-    return gzip.compress(b"".join(lines), mtime=0)
+    folder = RunFolder(checkpoint.path.parent)
+    metrics = b"".join(lines_up_to(folder.path / METRICS_FILE, checkpoint.step))
+    # Those that came from the mirror stand in the metrics, and are not sent twice.
+    beside = map(encode_event, merged_events(side_events(folder)))
+    return gzip.compress(
+        b"".join(line for line in beside if line not in metrics) + metrics, mtime=0
+    )
 
 
 def _switch_store(connection: Connection, index: MirrorIndex, target: MirrorTarget) -> None:

@@ -32,11 +32,14 @@ class LoadedModel(TextModel):
         place = self.device = torch.device(inference_device(device))
         super().__init__(files)
         tokenizer = self.tokenizer
-        config = network_config(files.shape, tokenizer.vocab_size, tokenizer.mask_id, files.recipe)
+        # A LoRA is merged as it is loaded, so it costs no time.
+        adapted = files.recipe if files.recipe and files.recipe.trains_noisy_only else None
+        config = network_config(files.shape, tokenizer.vocab_size, tokenizer.mask_id, adapted)
         self.kernels, self._compiled = inference_kernels(place), compiled
         self.network = Network.empty(config, place, self.kernels.dtype).requires_grad_(False)
         load_weights(self.network, files)
-        load_adapter(self.network, files)
+        if adapted:
+            load_adapter(self.network, files)
         for name, weight in self.network.layers.named_parameters():
             if is_adapter_weight(name):  # once, rather than in every pass
                 weight.data = weight.data.to(self.kernels.dtype)

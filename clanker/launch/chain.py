@@ -134,7 +134,7 @@ def _run_on_exit(command: str, folder: RunFolder, exit_code: int) -> int:
         "CLANKER_SAVED_STEP": str(step),
         "CLANKER_ON_EXIT": "",
     }
-    log.info("Running --on-exit (%s): %s", outcome, command)
+    log.info("Running --on-exit (%s).", outcome)  # its text may hold a key
     output = subprocess.DEVNULL if output_is_lost() else None  # or its first line would end it
     code = subprocess.call(
         command,

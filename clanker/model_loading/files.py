@@ -13,17 +13,15 @@ from clanker.data.folder import TOKENIZER_FILE
 from clanker.errors import DamagedError, UsageError
 from clanker.hub_client.downloads import download_model
 from clanker.model_loading.generation_config import GENERATION_FILE, read_generation
-from clanker.model_loading.hf_config import CONFIG_FILE, Provenance, read_config
+from clanker.model_loading.hf_config import CONFIG_FILE, read_config
 from clanker.model_loading.outline import outline_of_config, read_any_config
+from clanker.model_loading.provenance import Provenance, provenance_of
 from clanker.recipe.files import read_recipe
 from clanker.recipe.schema import ParentOutline, Recipe, Shape, Stage
 from clanker.run_folder.checkpoint import MANIFEST_FILE, RECIPE_FILE, WEIGHTS_PREFIX, Checkpoint
 from clanker.run_folder.lookup import find_path, is_hub_id, similar_runs
-from clanker.run_folder.measured_context import read_reach
-from clanker.run_folder.measured_speed import read_speed
-from clanker.run_folder.metrics import of_kind, read_metrics
 from clanker.run_folder.records import Parent
-from clanker.run_folder.run import METRICS_FILE, RunFolder
+from clanker.run_folder.run import RunFolder
 from clanker.serialization.hashes import sha256_of_file, sha256_of_table
 from clanker.serialization.tables import Table
 
@@ -75,8 +73,25 @@ class ModelFiles:
     @property
     def planned_context(self) -> int:
         """The context that its stages were meant for, whatever its documents' lengths."""
-        made = self.provenance
-        return made.recipe.trained_context(made.progress) if made else self.context
+        if (made := self.provenance) is None:
+            return self.context
+        planned = made.recipe.trained_context(made.progress)
+        return max(planned, self.context) if self.is_fine_tune else planned
+
+    @property
+    def is_fine_tune(self) -> bool:
+        """Whether it has a parent, and still reads as far as that did."""
+        return bool(self.provenance and self.provenance.parent and self.stage.kind.has_causal_mode)
+
+    @property
+    def has_lora(self) -> bool:
+        """Whether its weights are its parent's plus an update. An export has their sum."""
+        return bool(self.recipe and self.recipe.lora_rank and not self.weight_files)
+
+    @property
+    def knows_mask(self) -> bool:
+        """Whether its embedding table has a trained row for the mask token."""
+        return self.stage.kind.denoises and not (self.recipe and self.recipe.trains_noisy_only)
 
     @property
     def window(self) -> int:
@@ -106,21 +121,26 @@ class ModelFiles:
         return replace(self, parent_place=place)
 
     def base(self) -> "ModelFiles":
-        """The model that has all the weights but the adapter's."""
-        if self.weight_files:
-            return self
+        """The model that has all the weights but an adapter's. It may have them as a LoRA."""
+        return self if self.weight_files or self.has_lora else self.parent().base()
+
+    def parent(self) -> "ModelFiles":
+        """Of a model that is stored without its parent's weights."""
         assert self.provenance and self.provenance.init_from and self.provenance.parent
         place = self.parent_place or self.provenance.init_from
         return open_parent(place, self.provenance.parent, _PARENT_ADVICE)
 
     def base_sha256(self) -> str:
-        digests = [sha256_of_file(path) for path in self.base().weight_files]
+        base = self.base()
+        digests = [sha256_of_file(path) for path in base.weight_files or base.adapter_files]
+        if base.has_lora and base.provenance and base.provenance.parent:
+            digests.append(base.provenance.parent.sha256)
         return sha256_of_table({"files": digests})
 
     @property
     def outline(self) -> ParentOutline:
         """Of a drafter's parent, whatever its architecture."""
-        if not (self.folder / CONFIG_FILE).exists():
+        if self.has_lora or not (self.folder / CONFIG_FILE).exists():
             base = self.base()
             eos_id = base.load_tokenizer().eot_id
             return ParentOutline.of(self.shape, base.vocabulary_rows(), eos_id=eos_id)
@@ -142,6 +162,7 @@ class ModelFiles:
             license,
             generation,
             any_architecture=self.any_architecture or None,
+            run_id=self.provenance and self.provenance.run_id,
         )
 
     def load_tokenizer(self) -> "Tokenizer":
@@ -169,6 +190,8 @@ class ModelFiles:
     def vocabulary_rows(self) -> int:
         if self.any_architecture and self.provenance is None:  # its tensors may have any names
             return self.outline.vocab_size
+        if self.has_lora:
+            return self.load_tokenizer().vocab_size
         for path in self.weight_files:
             if shape := tensor_shapes(path).get("model.embed_tokens.weight"):
                 return shape[0]
@@ -292,32 +315,7 @@ def open_without_weights(name: str, any_architecture: bool = False) -> ModelFile
 
 def from_checkpoint(checkpoint: Checkpoint) -> ModelFiles:
     record, recipe = checkpoint.record, read_recipe(checkpoint.path / RECIPE_FILE)
-    run = RunFolder(checkpoint.path.parent)
-    try:
-        current = run.record()
-    except UsageError:
-        current = None
-    if current is None or current.id != record.run.id:
-        current, scores = record.run, {}
-    else:
-        validations = of_kind(read_metrics(run.path / METRICS_FILE), "validation")
-        scores = next((event for event in validations if event["step"] == checkpoint.step), {})
-    provenance = Provenance(
-        name=record.run.name,
-        recipe=recipe,
-        step=checkpoint.step,
-        tokens=record.counters.tokens,
-        progress=record.progress,
-        weights_sha256=record.weights_sha256,
-        init_from=current.init_from,
-        parent=current.parent,
-        val_nelbo=scores.get("val_nelbo"),
-        val_bits_per_byte=scores.get("val_bits_per_byte"),
-        reach=read_reach(run.path, record.weights_sha256),
-        start_id=record.run.start_id,
-        val_tokens_per_pass=scores.get("val_tokens_per_pass"),
-        speed=read_speed(run.path, record.weights_sha256),
-    )
+    provenance, current = provenance_of(checkpoint, recipe)
     stage = recipe.stage_before(record.progress)
     if stage.objective != record.objective:  # one step crossed the whole of a short stage
         stage = next(each for each in recipe.stages if each.objective == record.objective)
@@ -363,7 +361,8 @@ def _from_export(folder: Path, name: str, any_architecture: bool) -> ModelFiles:
     needed = weights or [folder / "model.safetensors"]
     if provenance is not None and provenance.recipe.drafter:  # its own weights are not a model's
         weights, adapter = [], weights
-    if provenance is not None and provenance.recipe.adapter_rank:
+    recipe = provenance and provenance.recipe
+    if recipe and (recipe.adapter_rank or (recipe.lora_rank and adapter and not weights)):
         needed = [*weights, *(adapter or [folder / ADAPTER_FILES])]
     for path in [*needed, folder / TOKENIZER_FILE]:
         if not path.exists():

@@ -2,16 +2,15 @@
 
 import json
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from clanker.errors import DamagedError, UsageError
 from clanker.model_loading.dflash import refuse_drafter
 from clanker.model_loading.hf_rope import rope_config, rope_fields, rope_objection, rope_of
-from clanker.recipe.schema import Recipe, Shape, Stage
-from clanker.run_folder.measured_speed import Speed
-from clanker.run_folder.records import Parent
+from clanker.model_loading.provenance import Provenance
+from clanker.recipe.schema import Shape, Stage
 from clanker.serialization.tables import Table, from_table, to_table
 
 CONFIG_FILE = "config.json"
@@ -45,27 +44,6 @@ _ADVICE = (
     "Qwen/Qwen3-1.7B, HuggingFaceTB/SmolLM2-1.7B-Instruct and Qwen/Qwen2.5-1.5B-Instruct. "
     "--recipe draft takes any causal model."
 )
-
-
-@dataclass(frozen=True)
-class Provenance:
-    """Where a model of ours came from. An export keeps it in its config."""
-
-    name: str
-    recipe: Recipe
-    step: int
-    tokens: int
-    progress: float
-    weights_sha256: str
-    init_from: str | None = None
-    val_nelbo: float | None = None
-    val_bits_per_byte: float | None = None
-    reach: int | None = None
-    parent: Parent | None = None
-    vocabulary_sha256: str | None = None
-    start_id: int | None = None
-    speed: Speed | None = None
-    val_tokens_per_pass: float | None = None
 
 
 def make_config(

@@ -23,7 +23,8 @@ def network_config(
     names = (field.name for field in fields(NetworkConfig) if hasattr(shape, field.name))
     values = {name: getattr(shape, name) for name in names}
     if recipe is not None:
-        values |= {"adapter_rank": recipe.adapter_rank or 0, "frozen": recipe.freezes_parent}
+        values |= {"adapter_rank": recipe.low_rank, "lora": bool(recipe.lora_rank)}
+        values["frozen"] = recipe.freezes_parent
     return NetworkConfig(vocab_size, mask_id, **values)
 
 
@@ -51,9 +52,33 @@ def load_weights(network: Network, model: ModelFiles) -> None:
 
 
 def base_tensors(model: ModelFiles, vocab_size: int) -> Iterator[tuple[str, Tensor]]:
-    """As the network has them: tables fit the vocabulary, and a tied head comes once."""
+    """As the network has them: tables fit the vocabulary, and a tied head comes once.
+
+    A LoRA is merged into them.
+    """
+    base = model.base()
+    return _merged(base, vocab_size) if base.has_lora else _stored(base, vocab_size)
+
+
+def _merged(model: ModelFiles, vocab_size: int) -> Iterator[tuple[str, Tensor]]:
+    update = dict(read_tensors(model.adapter_files))
+    for name, tensor in base_tensors(model.parent(), vocab_size):
+        module = name.removesuffix(".weight")
+        try:
+            if name.endswith("_proj.weight"):
+                factors = (update[f"{module}.adapter_out"], update[f"{module}.adapter_in"])
+                tensor = torch.addmm(tensor.float(), *factors)
+            elif name == _BY_TOKEN[0] and model.knows_mask:
+                tensor = tensor.to(torch.float32, copy=True)
+                tensor[model.load_tokenizer().mask_id] = update["model.adapter_mask"]
+        except KeyError as error:
+            raise DamagedError(f"{model.name} lacks {error.args[0]}.") from None
+        yield name, tensor
+
+
+def _stored(model: ModelFiles, vocab_size: int) -> Iterator[tuple[str, Tensor]]:
     tied: Tensor | None = None
-    for name, tensor in read_tensors(model.base().weight_files):
+    for name, tensor in read_tensors(model.weight_files):
         is_tied_head = name == "lm_head.weight" and model.shape.tie_embeddings
         if name in _BY_TOKEN and model.shape.tie_embeddings:
             if tied is not None and not torch.equal(tied, tensor):

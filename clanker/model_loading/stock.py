@@ -21,7 +21,7 @@ def load_stock(files: ModelFiles, device: torch.device, dtype: torch.dtype) -> A
     transformers, files = import_transformers(), files.base()
     settings = {"dtype": dtype, "output_loading_info": True}
     try:
-        if (files.folder / CONFIG_FILE).exists():
+        if (files.folder / CONFIG_FILE).exists() and not files.has_lora:
             loader = transformers.AutoModelForCausalLM
             model, report = loader.from_pretrained(
                 files.folder, trust_remote_code=False, **settings

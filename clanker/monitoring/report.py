@@ -7,9 +7,11 @@ from html import escape
 from pathlib import Path
 
 from clanker.console.log import format_duration, printable
+from clanker.evaluation.default_tasks import published_rows
 from clanker.monitoring.charts import COLOURS, Line, Mark, line_chart
 from clanker.recipe.objectives import KINDS
-from clanker.run_control.listing import run_row
+from clanker.run_control.ancestry import Ancestry
+from clanker.run_control.listing import run_row, score_rows
 from clanker.run_control.view import RunView, differing_settings
 from clanker.run_folder.costs import sessions_in
 from clanker.run_folder.measured_speed import describe_speed
@@ -43,8 +45,10 @@ def chart_grid(charts: Sequence[str]) -> str:
     return f'<div class="charts">{"".join(charts)}</div>'
 
 
-def render(runs: Sequence[RunView], verdict: str) -> str:
-    body = [_summary(runs), _comparison(runs, verdict), chart_grid(_charts(runs))]
+def render(runs: Sequence[RunView], verdict: str, ancestries: Sequence[Ancestry] = ()) -> str:
+    body = [_summary(runs), _comparison(runs, verdict), *map(_ancestry, ancestries)]
+    ancestors = [run for ancestry in ancestries for run in ancestry.runs]
+    body += [_scores([*ancestors, *runs]), chart_grid(_charts(runs))]
     body.append(
         "<p>Dotted rules are the starts of stages, and solid ones of sessions. Each stage has its "
         "own objective, so its training loss is a line of its own: only the validation bound "
@@ -91,9 +95,56 @@ def _comparison(runs: Sequence[RunView], verdict: str) -> str:
     return "".join(parts)
 
 
-def write_report(runs: Sequence[RunView], verdict: str, path: Path) -> None:
+def _ancestry(ancestry: Ancestry) -> str:
+    runs = ancestry.runs
+    if len(runs) == 1 and ancestry.is_whole:
+        return ""
+    columns = ["Run", "Recipe", "Tokens", "Time", "Bound", "Cost"]
+    rows = [
+        [
+            *(_text(run_row(run)[column]) for column in columns),
+            _text(", ".join(run.recipe.data.source or ())),
+        ]
+        for run in runs
+    ]
+    cost = "no price" if ancestry.dollars is None else f"${ancestry.dollars:,.2f}"
+    if ancestry.dollars is not None and not all(run.is_priced for run in runs):
+        cost += ", and sessions with no price"
+    tokens = sum(run.status.tokens for run in runs)
+    seconds = sum(run.status.hours_charged for run in runs) * 3600
+    rows.append(["Total", "", f"{tokens:,}", format_duration(seconds), "", cost, ""])
+    origin = f"It began from {ancestry.origin}" if ancestry.origin else "It began from scratch"
+    if not ancestry.is_whole:
+        origin += ", whose run is not here, so the total leaves that out"
+    return (
+        f"<h2>The runs that made {_text(runs[-1].status.name)}</h2>"
+        f"{table([*columns, 'Data'], rows)}<p>{_text(origin)}. Each run is shown as it stands "
+        "now, and a bound is on that run's own data.</p>"
+    )
+
+
+def _scores(runs: Sequence[RunView]) -> str:
+    named: dict[str, RunView] = {}
+    for run in {run.record.id: run for run in runs}.values():
+        name = run.status.name
+        named[f"{name} ({run.record.id[:6]})" if name in named else name] = run
+    parts = [
+        f"<p>{_text(name)}: {_text(run.beside_parent)}</p>"
+        for name, run in named.items()
+        if run.beside_parent
+    ]
+    for rows in (score_rows(named), published_rows(runs[-1].task_scores)):
+        if rows:
+            header, *cells = ([_text(cell) for cell in row] for row in rows)
+            parts.append(table(header, cells))
+    return f"<h2>Scores</h2>{''.join(parts)}" if parts else ""
+
+
+def write_report(
+    runs: Sequence[RunView], verdict: str, path: Path, ancestries: Sequence[Ancestry] = ()
+) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(render(runs, verdict), encoding="utf-8", errors="replace")
+    path.write_text(render(runs, verdict, ancestries), encoding="utf-8", errors="replace")
 
 
 def _charts(runs: Sequence[RunView]) -> list[str]:

@@ -111,6 +111,13 @@ class Reporter:
         else:
             log.info("Step %d: validation next-token loss %.3f.", step, values["val_causal_loss"])
 
+    def parent(self, scores: dict[str, Any]) -> None:
+        self._metrics.add("parent", 0, scores=scores)
+        log.info(
+            "The parent's loss is %.3f on the validation data, and %.3f on general text.",
+            *(scores["validation"]["loss"], scores["general"]["loss"]),
+        )
+
     def rewind(self, counters: Counters, progress: float) -> None:
         """After a rollback."""
         self._metrics.rewind(counters.step)

@@ -1,9 +1,10 @@
 """Which of several plans to take, and why."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from clanker.planning.estimate import Plan
+from clanker.recipe.budget import Budget
 
 _CONVERT_TOKENS = 1e9  # as many as Orthrus trained its drafter on
 MIN_STEPS = 100
@@ -33,7 +34,17 @@ def worthwhile(plan: Plan) -> Plan:
     most = plan.useful_passes * plan.data_tokens
     if plan.recipe.trains_noisy_only:
         most = min(most, _CONVERT_TOKENS)
-    return plan.cut_to(max(most, MIN_STEPS * plan.recipe.batch * plan.recipe.seq_len))
+    is_tuning = plan.parent is not None and not plan.recipe.trains_noisy_only
+    fewest = MIN_STEPS * plan.recipe.batch * plan.recipe.seq_len
+    if (
+        plan.overfits
+        and not plan.recipe.drafter
+        and not plan.budget.epochs
+        and (most < fewest or is_tuning)
+    ):
+        # Counted in epochs, a step shrinks to suit the data.
+        return replace(plan, budget=Budget.of_epochs(round(plan.useful_passes)))
+    return plan if plan.budget.epochs else plan.cut_to(max(most, fewest))
 
 
 def advise(sizes: Sequence[Plan], conversions: Sequence[Plan], drafters: Sequence[Plan]) -> Advice:

@@ -110,6 +110,8 @@ def _model_flags(plan: Plan, recipe: RecipeOptions, name_suffix: str = "") -> li
 
 def _budget_flags(plan: Plan) -> list[str]:
     budget = plan.budget
+    if budget.epochs:
+        return ["--epochs", f"{budget.epochs:g}"]
     total = f"{budget.total:g}" if budget.unit == "hours" else f"{budget.total:.0f}"
     return [_BUDGET_FLAGS[budget.unit], total]
 

@@ -107,7 +107,7 @@ class Plan:
 
     @property
     def _training_budget(self) -> float:
-        return self.budget.total
+        return self.budget.over(self.train_tokens).total
 
     @property
     def data_tokens(self) -> float:

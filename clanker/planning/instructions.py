@@ -54,7 +54,7 @@ def describe_advice(advice: Advice, commands_for: Callable[[Plan], Commands]) ->
         paragraph = (
             "\nTo make a pretrained model faster, train a drafter for it, which llama.cpp, vLLM, "
             "SGLang and transformers run. Any parent can stand in for this one. To teach it your "
-            "text, use --recipe blocks. --recipe convert is the better choice only if you want "
+            "text, use --recipe blocks --lora-rank 16. --recipe convert is better only if you want "
             "the parent unchanged, and also able to write by diffusion.\n"
             f"{describe_commands(drafted, commands_for(drafted), 'train')}"
         )

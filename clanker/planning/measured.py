@@ -56,7 +56,8 @@ def _work_of(recipe: Recipe) -> object:
         (replace(stage, until=1, lr_scale=1), recipe.step_shape(stage)) for stage in recipe.stages
     ]
     parent = recipe.drafter and (recipe.drafter.parent.model_type, recipe.drafter.parent.n_layers)
-    return recipe.model, parent, recipe.adapter_rank, recipe.optimizer.kind, stages
+    ranks = (recipe.adapter_rank, recipe.lora_rank)
+    return recipe.model, parent, ranks, recipe.optimizer.kind, stages
 
 
 def _sampled_events(path: Path) -> list[Event]:

@@ -14,6 +14,7 @@ class KnownParent:
     recipe: Recipe | None = None
     stage: Stage = Stage(until=1.0, objective="causal")
     own_outline: ParentOutline | None = None  # where `shape` is only the nearest of ours
+    is_fine_tune: bool = False
 
     @property
     def outline(self) -> ParentOutline:

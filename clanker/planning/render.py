@@ -21,7 +21,8 @@ from clanker.serialization.tables import Table
 
 ADAPT_NOTE = (
     "Without --recipe this is adapt, which retrains all weights to attend both ways. To make a "
-    "pretrained model faster, use --recipe draft, and to teach it new text, --recipe blocks."
+    "pretrained model faster, use --recipe draft, and to teach it new text, --recipe blocks "
+    "--lora-rank 16."
 )
 
 

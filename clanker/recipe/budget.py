@@ -4,6 +4,7 @@ Progress is the share of the budget spent, from 0 to 1. When the budget changes,
 the schedule is fitted to what is left of the budget, so progress never jumps.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -34,10 +35,32 @@ class Counters:
 class Budget:
     unit: Unit
     total: float
+    epochs: float | None = None  # if it was given in those. `total` then has their tokens
+
+    @classmethod
+    def of_epochs(cls, epochs: float, epoch_tokens: float = math.inf) -> "Budget":
+        """Until the data is known, it has no end."""
+        return cls("tokens", epochs * epoch_tokens, epochs)
+
+    @property
+    def awaits_data(self) -> bool:
+        return math.isinf(self.total)
+
+    def over(self, epoch_tokens: float) -> "Budget":
+        """The same budget, for data of which one pass takes so many tokens."""
+        return self.of_epochs(self.epochs, epoch_tokens) if self.epochs else self
+
+    def part(self, amount: float) -> "Budget":
+        """So much of it, in the terms that it was given in."""
+        return Budget(
+            self.unit, amount, self.epochs and round(self.epochs * amount / self.total, 2)
+        )
 
     @property
     def label(self) -> str:
         """As `status --json` gives it, where the unit is always plural."""
+        if self.epochs:
+            return f"{self.epochs:g} epochs"
         amount = f"{self.total:g}" if self.unit == "hours" else f"{self.total:,.0f}"
         return f"{amount} {self.unit}"
 

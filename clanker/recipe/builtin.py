@@ -10,7 +10,9 @@ NAMES = get_args(RecipeName)
 MID_RANGE = (0.15, 0.70)
 
 Start = Literal["scratch", "own", "pretrained"]  # where the weights come from
-CONVERT_SEQ_LEN = 2048
+LORA_RECIPES = ("blocks", "causal", "adapt")
+LOW_RANK_SEQ_LEN = 2048
+_LORA_LR, _LORA_TUNED_RANK = 1e-3, 8
 _TUNED_WIDTH = 128
 _LONG_STAGE_FROM = 0.95
 _MOST_ROWS_JOINED = 4
@@ -54,6 +56,13 @@ def builtin(name: str, size: str, d_model: int, start: Start = "scratch") -> Met
         return default
     method = _blocks(default) if name == "blocks" else _causal(default)
     return method if start == "scratch" else _continued(method, start)
+
+
+def with_lora(method: Method, rank: int) -> Method:
+    """The update is not scaled, so its learning rate falls as rsLoRA's scale does."""
+    matrix_lr = float(f"{_LORA_LR * (_LORA_TUNED_RANK / rank) ** 0.5:.2g}")
+    optimizer = replace(_PRETRAINED_OPTIMIZER, matrix_lr=matrix_lr, norm_lr=0.01)
+    return replace(method, optimizer=optimizer, schedule=replace(method.schedule, decay_from=0.3))
 
 
 def with_context_extension(

@@ -29,7 +29,8 @@ def step_flops(recipe: Recipe, vocab_size: int, clean: Work, noisy: Work) -> flo
             return 2 * (products + scores)
         return (4 if recipe.freezes_parent else 6) * products + 6 * scores
 
-    adapter, teacher = 6 * recipe.adapter_parameters() * noisy.tokens, 2 * head * noisy.distilled
+    adapted = noisy.tokens + (0 if recipe.trains_noisy_only else clean.tokens)
+    adapter, teacher = 6 * recipe.adapter_parameters() * adapted, 2 * head * noisy.distilled
     return flops(clean, not recipe.trains_noisy_only) + flops(noisy, True) + adapter + teacher
 
 

@@ -99,8 +99,9 @@ class Memory:
         width, size = self.recipe.model.d_model, self.number_bytes
         table, chunk = self.vocab_size * width, self.vocab_size * _HEAD_CHUNK_ROWS
         scoring = 2 * size if self.compiled else 4 + 2 * size
-        if self.recipe.freezes_parent:  # no gradient for the table, but the teacher's logits
-            head = size * table + 2 * scoring * chunk
+        if self.recipe.freezes_parent:  # no gradient for the table, but perhaps a teacher's logits
+            has_teacher = any(stage.distill for stage in self.recipe.stages)
+            head = size * table + (1 + has_teacher) * scoring * chunk
         else:
             head = (4 + 2 * size) * table + scoring * chunk
         return head + self._streams * (12 + 2 * size) * width * tokens

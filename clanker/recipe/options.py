@@ -40,6 +40,11 @@ class RecipeOptions:
     parent: str | None = option(
         "If --init-from names a drafter, the model that it is now to serve.", metavar="MODEL"
     )
+    lora_rank: int | None = option(
+        "With blocks, causal or adapt, freeze the parent and train a low-rank update of this rank.",
+        COUNT,
+        if_unset="all weights train",
+    )
     answer_tokens: int | None = option(
         "With --recipe draft, the most tokens in each of the parent's answers.",
         COUNT,
@@ -48,7 +53,7 @@ class RecipeOptions:
     batch: int | None = option(
         "Rows per optimizer step, over all GPUs. A stage with longer rows takes fewer.",
         COUNT,
-        if_unset=_BY_SIZE,
+        if_unset=f"{_BY_SIZE}; fewer to tune on little data",
     )
     seq_len: int | None = option(
         "Tokens per row.", COUNT, if_unset=f"{_USUAL.seq_len}; {_TINY.seq_len} for tiny"
@@ -93,6 +98,7 @@ class BudgetOptions:
     )
     tokens: int | None = option("The whole run's length, in tokens.", COUNT)
     steps: int | None = option("The whole run's length, in optimizer steps.", COUNT)
+    epochs: float | None = option("The whole run's length, in passes over the data.", POSITIVE)
 
     def chosen(self) -> Budget | None:
         flags = [flag_name(name) for name, _ in given(self)]
@@ -100,6 +106,8 @@ class BudgetOptions:
             raise UsageError(f"{' and '.join(flags)} each set the run's length. Give only one.")
         if self.budget_hours:
             return Budget("hours", self.budget_hours)
+        if self.epochs:
+            return Budget.of_epochs(self.epochs)
         if self.tokens:
             return Budget("tokens", float(self.tokens))
         return Budget("steps", float(self.steps)) if self.steps else None

@@ -13,7 +13,14 @@ from clanker.data.options import PrepOptions
 from clanker.data.stored_options import StoredOptions
 from clanker.errors import UsageError
 from clanker.options import flag_name, given
-from clanker.recipe.builtin import CONVERT_SEQ_LEN, NAMES, Start, builtin, with_context_extension
+from clanker.recipe.builtin import (
+    LOW_RANK_SEQ_LEN,
+    NAMES,
+    Start,
+    builtin,
+    with_context_extension,
+    with_lora,
+)
 from clanker.recipe.drafter import PublishedTable, drafter_defaults
 from clanker.recipe.files import read_table
 from clanker.recipe.options import RecipeOptions
@@ -46,6 +53,11 @@ def asks_for_drafter(options: RecipeOptions) -> bool:
     return _asked_table(options).get("base") == "draft"
 
 
+def asked_fields(options: RecipeOptions) -> set[str]:
+    """The top-level fields of the recipe that the user gave, in whatever way."""
+    return set(_asked_table(options))
+
+
 def file_data(options: RecipeOptions) -> PrepOptions:
     """What a recipe file and --set say of the data."""
     table = _asked_table(options).get("data", {})
@@ -63,6 +75,8 @@ class Source(Protocol):
     def stage(self) -> Stage: ...
     @property
     def planned_context(self) -> int: ...
+    @property
+    def is_fine_tune(self) -> bool: ...
     @property
     def outline(self) -> ParentOutline: ...
 
@@ -102,7 +116,14 @@ def _before_stage_overrides(
         _refuse_drafter(source)
         asked, start = _inheriting(asked, source), "own" if source.recipe else "pretrained"
     recipe = from_table(Recipe, _merge(_defaults(asked, ranks, start), asked), _where(options))
-    validate(recipe)
+    if recipe.lora_rank and source is None:
+        raise UsageError(
+            "--lora-rank trains an update of a frozen parent. Name the parent with --init-from, "
+            "such as HuggingFaceTB/SmolLM2-135M-Instruct."
+        )
+    validate(
+        with_stage_overrides(recipe, parse_overrides(options.set)) if recipe.low_rank else recipe
+    )
     if recipe.adapter_rank:
         _check_parent(source)
     if "stages" in asked or recipe.base == "plain" or recipe.freezes_parent:
@@ -123,10 +144,16 @@ def _inheriting(asked: Table, source: Source) -> Table:
         )
     size = asked.get("size", source.recipe.size if source.recipe else "base")
     seq_len = source.recipe.seq_len if source.recipe else find_size(size).seq_len
-    if asked.get("base") == "convert":
-        seq_len = min(seq_len, CONVERT_SEQ_LEN)
+    if source.is_fine_tune:  # whose rows may have shrunk to suit its own data
+        seq_len = max(seq_len, find_size(size).seq_len)
+    if _is_low_rank(asked):
+        seq_len = min(seq_len, LOW_RANK_SEQ_LEN)
     inherited = {"base": "adapt", "size": size, "seq_len": min(seq_len, source.planned_context)}
     return _merge({**inherited, "model": to_table(source.shape)}, asked)
+
+
+def _is_low_rank(asked: Table) -> bool:
+    return asked.get("base") == "convert" or "lora_rank" in asked
 
 
 def _drafting(asked: Table, source: Source | None, ranks: int) -> Table:
@@ -265,9 +292,12 @@ def _defaults(asked: Table, ranks: int, start: Start) -> Table:
     d_model, n_heads = _count(model, "d_model", size), _count(model, "n_heads", size)
     if d_model % n_heads and "head_dim" not in model:
         raise UsageError(f"n_heads ({n_heads}) must divide d_model ({d_model}).")
-    tokens = size.batch * size.seq_len / (_ADAPTER_STEP_DIVISOR if base == "convert" else 1)
+    tokens = size.batch * size.seq_len / (_ADAPTER_STEP_DIVISOR if _is_low_rank(asked) else 1)
     rows = max(1, round(tokens / _count(asked, "seq_len", size)))
     shape = {name: getattr(size, name) for name in _SHAPE_FIELDS if hasattr(size, name)}
+    method = builtin(base, size_name, d_model, start)
+    if "lora_rank" in asked:
+        method = with_lora(method, _count(asked, "lora_rank", size))
     return {
         "size": size_name,
         "base": base,
@@ -283,12 +313,12 @@ def _defaults(asked: Table, ranks: int, start: Start) -> Table:
             "head_dim": d_model // n_heads,
         },
         "data": {},
-        **to_table(builtin(base, size_name, d_model, start)),
+        **to_table(method),
     }
 
 
 def _count(table: Table, name: str, size: Size) -> int:
-    value = table.get(name, getattr(size, name))
+    value = table[name] if name in table else getattr(size, name)
     if type(value) is not int or value < 1:
         raise UsageError(f"In the recipe, {name} must be a whole number above 0, not {value!r}.")
     return value

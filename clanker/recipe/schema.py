@@ -203,13 +203,19 @@ class Recipe:
     stages: tuple[Stage, ...]
     learns_edges: bool | None = None  # whether training shows where documents begin and end
     adapter_rank: int | None = None  # of the low-rank weights that only noisy blocks use
+    lora_rank: int | None = None  # of the low-rank weights that every token uses
     narrow_residual: bool | None = None  # whether steps in bf16 keep the residual stream in bf16
     drafter: DrafterSettings | None = None  # if given, `model` is the drafter's shape
 
     @property
+    def low_rank(self) -> int:
+        """The rank of the adapter or of the LoRA, or 0."""
+        return self.adapter_rank or self.lora_rank or 0
+
+    @property
     def freezes_parent(self) -> bool:
         """Whether the parent's weights get no gradient, and no optimizer state."""
-        return bool(self.adapter_rank or self.drafter)
+        return bool(self.low_rank or self.drafter)
 
     @property
     def trains_noisy_only(self) -> bool:
@@ -219,10 +225,10 @@ class Recipe:
     @property
     def stores_parent_elsewhere(self) -> bool:
         """Whether a checkpoint lacks the parent's weights, which are then read from the parent."""
-        return bool(self.adapter_rank or self.drafter)
+        return bool(self.low_rank or self.drafter)
 
     def adapter_parameters(self) -> int:
-        return self.model.adapter_parameters(self.adapter_rank) if self.adapter_rank else 0
+        return self.model.adapter_parameters(self.low_rank) if self.low_rank else 0
 
     def trainable_parameters(self, vocab_size: int) -> int:
         if self.drafter:  # `fc` and its norm stand in for the embedding

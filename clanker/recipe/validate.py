@@ -1,12 +1,13 @@
 """Refusing a recipe that cannot be trained, before anything is paid for."""
 
 from clanker.errors import UsageError
+from clanker.recipe.builtin import LORA_RECIPES
 from clanker.recipe.objectives import KINDS
 from clanker.recipe.schema import Optimizer, Recipe, Schedule, Shape, Stage
 
 
 def validate(recipe: Recipe) -> None:
-    _require_positive(recipe, "seq_len", "batch", "adapter_rank")
+    _require_positive(recipe, "seq_len", "batch", "adapter_rank", "lora_rank")
     _require(0 <= recipe.seed < 2**63, f"seed must be from 0 to 2^63 - 1, not {recipe.seed}")
     _validate_shape(recipe.model)
     _validate_optimizer(recipe.optimizer)
@@ -15,17 +16,37 @@ def validate(recipe: Recipe) -> None:
     rising = all(before < after for before, after in zip([0, *ends], ends, strict=False))
     _require(rising and ends[-1:] == [1], f"the stages' `until` must rise to 1, and is {ends}")
     _validate_drafter(recipe)
+    _validate_what_trains(recipe)
     for stage in recipe.stages:
         _validate_stage(stage, recipe.seq_len)
         _validate_own_settings(stage, recipe.step_shape(stage).span)
         _require(
-            not recipe.trains_noisy_only or stage.kind.block_len(stage) is not None,
-            "an adapter needs the block objective in every stage",
-        )
-        _require(
             not recipe.freezes_parent or stage.sharpen == 1,
             "`sharpen` would change the parent, which is frozen in this recipe",
         )
+
+
+def _validate_what_trains(recipe: Recipe) -> None:
+    """Refuse a loss that cannot reach the weights that train."""
+    if recipe.lora_rank and (recipe.base not in LORA_RECIPES or recipe.adapter_rank):
+        raise UsageError(
+            "--lora-rank goes with --recipe blocks, causal or adapt, and with no adapter_rank. "
+            "The recipe convert has an adapter of its own, whose rank is --set adapter_rank=N."
+        )
+    if recipe.trains_noisy_only:
+        has_blocks = all(stage.kind.block_len(stage) for stage in recipe.stages)
+        learns_next_token = any(stage.causal_weight != 0 for stage in recipe.stages)
+        if not has_blocks or (learns_next_token and recipe.base != "convert"):
+            raise UsageError(
+                "Only masked blocks use the weights of adapter_rank, so this recipe's loss on "
+                "other tokens would train nothing, and its answers would not change. To teach "
+                f"the parent something, give --lora-rank {recipe.adapter_rank} instead. To leave "
+                "its answers as they are, use --recipe convert."
+            )
+    _require(
+        not recipe.low_rank or recipe.optimizer.matrix_lr > 0,
+        "the low-rank weights train at optimizer.matrix_lr, which must be above 0",
+    )
 
 
 def _validate_drafter(recipe: Recipe) -> None:

@@ -53,7 +53,8 @@ def check_data(data: DataFolder, plan: RunPlan) -> None:
         if plan.recipe.freezes_parent:
             raise UsageError(
                 f"{source.name} has no tokens for chat, and a frozen parent cannot learn them. "
-                "Convert its chat version, or teach it these conversations with --recipe blocks."
+                "Start from its chat version, or train all its weights: --recipe blocks, with no "
+                "--lora-rank."
             )
     if stored is None or data.meta.fingerprint == stored.data.fingerprint:
         return

@@ -33,7 +33,10 @@ def run_row(run: RunView) -> Row:
     if run.dollars is not None:
         cost = f"${run.dollars:,.2f}" + ("" if run.is_priced else ", and sessions with no price")
     recipe = f"{run.recipe.size}, {run.recipe.base}"
-    return {**status_row(run.status), "Recipe": recipe, "State": state, "Cost": cost}
+    if run.recipe.lora_rank:
+        recipe += f", LoRA {run.recipe.lora_rank}"
+    own = {"Recipe": recipe, "State": state, "Cost": cost}
+    return {**status_row(run.status), **own}
 
 
 def format_rows(rows: Iterable[Row], *columns: str) -> str:
@@ -42,6 +45,21 @@ def format_rows(rows: Iterable[Row], *columns: str) -> str:
 
 def describe_runs(runs: Mapping[str, RunView]) -> str:
     rows = ({**run_row(run), "Run": name} for name, run in runs.items())
-    return format_rows(
-        rows, "Run", "Recipe", "State", "Progress", "Budget", "Time", "Bound", "Cost"
-    )
+    columns = ("Run", "Recipe", "State", "Progress", "Budget", "Time", "Bound", "Cost")
+    return "\n\n".join(filter(None, [format_rows(rows, *columns), describe_scores(runs)]))
+
+
+def score_rows(runs: Mapping[str, RunView]) -> list[list[str]]:
+    """A header and a row for each task, with a column for each run that has any scores."""
+    scores = {name: run.task_scores for name, run in runs.items() if run.task_scores}
+    cells = {
+        name: {f"{score.label}, {score.metric}": score.in_short for score in each}
+        for name, each in scores.items()
+    }
+    tasks = dict.fromkeys(task for column in cells.values() for task in column)
+    rows = [[task, *(column.get(task, "") for column in cells.values())] for task in tasks]
+    return [["Task", *cells], *rows] if rows else []
+
+
+def describe_scores(runs: Mapping[str, RunView]) -> str:
+    return format_table(rows) if (rows := score_rows(runs)) else ""

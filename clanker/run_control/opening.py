@@ -27,6 +27,8 @@ from clanker.recipe.files import encode_recipe
 from clanker.recipe.flops import state_bytes
 from clanker.recipe.resolve import asks_for_drafter, check_agrees, find_size, new_recipe
 from clanker.recipe.schema import Recipe
+from clanker.recipe.step_size import check_epochs, follows_data
+from clanker.run_control.fitting import fitted_to
 from clanker.run_control.given_data import check_data
 from clanker.run_control.health import given_up_message
 from clanker.run_control.options import TrainOptions
@@ -42,7 +44,7 @@ from clanker.run_folder.run import METRICS_FILE, RunFolder, run_name_from
 _ADVICE = {
     "adapt": "The adapt recipe retrains every weight to attend both ways, which loses much of the "
     "parent's quality and its left-to-right mode. Unless you need infilling, prefer --recipe draft "
-    "to make the parent faster, or --recipe blocks to teach it new text.",
+    "to make the parent faster, or --recipe blocks --lora-rank 16 to teach it new text.",
     "convert": "The convert recipe adds a diffusion mode that only our own decoder runs, and that "
     "is seldom faster than the parent. For speed, prefer --recipe draft.",
 }
@@ -85,28 +87,29 @@ def open_run(request: SessionRequest, ranks: int = 1) -> OpenRun:
             choose_device(plan.recipe.size, request.options.session.device, request.gpus)
             if plan.recipe.drafter:
                 require_extra("transformers", "draft", "A drafter")
-        estimate = request.data.estimate(plan)
-        if forecast := _forecast(request, plan, estimate, ranks):
-            progress = history.newest.progress if history.newest else 0.0
-            log.info("%s", short_form(forecast, request.options.session.hours, progress))
-            _check_passes(forecast, request, plan)
+        estimate, data = request.data.estimate(plan), None
+        record, deadline = history.record, request.deadline
+        max_dollars = request.max_dollars or (record.max_dollars if record else None)
+        waits_for_data = plan.budget.awaits_data or (
+            record is None and follows_data(request.options.recipe, plan.recipe, plan.budget)
+        )
+        forecast = None if waits_for_data else _announce(request, plan, estimate, ranks)
         low_disk = will_train and _check_room(plan, estimate)
+        if waits_for_data:
+            deadline, data = _get_data(request, plan, max_dollars)
+            plan = fitted_to(data, plan, request.options.recipe, ranks)
+            exact = DataEstimate(data.meta.vocab_size, data.meta.train_tokens)
+            _announce(request, plan, exact, ranks)
 
         # Get the checkpoint to go on from, and the data.
         checkpoint, schedule = _resume_point(history, plan.recipe, plan.budget)
-        record, recipe, deadline = history.record, plan.recipe, request.deadline
-        max_dollars = request.max_dollars or (record.max_dollars if record else None)
+        recipe = plan.recipe
         if record is None or not is_finished(
             checkpoint.record if checkpoint else None, schedule.budget
         ):
-            if not request.is_for_another_machine:
-                session, started = request.options.session, request.started
-                deadline = affordable_deadline(
-                    request.folder, max_dollars, session, started, deadline
-                )
+            if data is None:
+                deadline, data = _get_data(request, plan, max_dollars)
             history.fetch_best()
-            data = request.data.get(plan, deadline)
-            check_data(data, plan)
             if forecast:
                 _check_passes(replace(forecast, train_tokens=data.meta.train_tokens), request, plan)
             if record is None:
@@ -151,27 +154,49 @@ def _resolve(history: History, options: TrainOptions, ranks: int) -> RunPlan:
             log.info("%s", _ADVICE[recipe.base])
         if recipe.drafter and (warning := engine_warning(recipe.drafter.parent.model_type)):
             log.warning("%s", warning)
+        check_epochs(recipe, budget)
         default_budget = Budget("hours", find_size(recipe.size).budget_hours)
         return RunPlan(recipe, budget or default_budget, history, source)
     recipe = history.recipe()
     check_agrees(recipe, options.recipe)
+    check_epochs(recipe, budget)
+    if budget and budget.epochs == stored.budget.epochs and budget.awaits_data:
+        budget = stored.budget
     needs_parent = recipe.stores_parent_elsewhere or not history.newest
     source = find_parent(stored, init_from, is_needed=needs_parent)
     return RunPlan(recipe, budget or stored.budget, history, source)
 
 
-def _forecast(
+def _get_data(
+    request: SessionRequest, plan: RunPlan, max_dollars: float | None
+) -> tuple[float, DataFolder]:
+    """Also the session's deadline, which the spending limit may bring forward."""
+    deadline, session = request.deadline, request.options.session
+    if not request.is_for_another_machine:
+        deadline = affordable_deadline(
+            request.folder, max_dollars, session, request.started, deadline
+        )
+    data = request.data.get(plan, deadline)
+    check_data(data, plan)
+    return deadline, data
+
+
+def _announce(
     request: SessionRequest, plan: RunPlan, data: DataEstimate, ranks: int
 ) -> Plan | None:
-    """The run's time and price on a launcher's GPUs. A run on a CPU has none."""
+    """Say the run's time and price on a launcher's GPUs. A run on a CPU has none."""
     if request.card is None or not (request.gpus.count or find_size(plan.recipe.size).needs_gpu):
         return None
     machine = Machine(request.card, ranks, request.options.session.dollars_per_hour)
     speed = find_speed(request.folder.path.parent, plan.recipe, request.card, ranks)
     parent = request.options.recipe.parent_model
-    return plan_of(
+    forecast = plan_of(
         plan.recipe, data.vocab_size, plan.budget, machine, data.train_tokens, speed, parent
     )
+    progress = plan.history.newest.progress if plan.history.newest else 0.0
+    log.info("%s", short_form(forecast, request.options.session.hours, progress))
+    _check_passes(forecast, request, plan)
+    return forecast
 
 
 def _check_passes(forecast: Plan, request: SessionRequest, plan: RunPlan) -> None:
@@ -179,10 +204,11 @@ def _check_passes(forecast: Plan, request: SessionRequest, plan: RunPlan) -> Non
     most = forecast.useful_passes if plan.recipe.drafter else MOST_PASSES
     if by_default and forecast.passes > most:
         hours = forecast.hours * most / forecast.passes
+        in_epochs = "" if plan.recipe.drafter else f", and --epochs {most} is exactly that"
         raise UsageError(
             f"The default budget of {forecast.budget} would pass over this data about "
             f"{forecast.passes:,.0f} times. Add text, or say how long to train: --budget-hours "
-            f"{hours:.2g} is about {most:g} passes."
+            f"{hours:.2g} is about {most:g} passes{in_epochs}."
         )
 
 
@@ -233,7 +259,7 @@ def _owes_validation(
         or not Path(request.data_dir or record.data_dir).exists()
     ):
         return False
-    events = of_kind(read_metrics(request.folder.path / METRICS_FILE), "validation")
+    events = of_kind(read_metrics(request.folder.path / METRICS_FILE, thin=True), "validation")
     scores = [e.get("val_nelbo") or math.inf for e in events if e["step"] == checkpoint.step]
     best_is_missing = request.folder.best_score() > min(scores, default=math.inf)
     return not scores or best_is_missing
@@ -250,7 +276,7 @@ def _resume_point(
         return checkpoint, record.pace
     if (spent := record.counters.spent(budget.unit)) >= budget.total:
         raise UsageError(
-            f"The run has already spent {Budget(budget.unit, spent)}, so a budget of {budget} "
+            f"The run has already spent {budget.part(spent)}, so a budget of {budget} "
             "leaves no steps for the learning rate to decay in. A tenth more than it has spent is "
             "enough."
         )

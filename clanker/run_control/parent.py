@@ -42,7 +42,7 @@ def _must_be_checked(given: str, stored: str) -> bool:
 
 
 def start_id_of(plan: RunPlan, data: DataFolder) -> int | None:
-    """The token before a new run's prompts: its documents' own, unless its parent is frozen."""
+    """The token before a new run's prompts: its documents' own, unless its parent stays as is."""
     own = data.meta.start_id
     if plan.source is None:
         return own
@@ -53,4 +53,4 @@ def start_id_of(plan: RunPlan, data: DataFolder) -> int | None:
             "again in a new folder, to train on text as the parent knows it.",
             *(plan.source.name, data.path),
         )
-    return parents if plan.recipe.freezes_parent else own
+    return parents if plan.recipe.freezes_parent and not plan.recipe.lora_rank else own

@@ -1,5 +1,6 @@
 """Reading a run without its weights: from a folder, from its mirror, or from Modal's volume."""
 
+import io
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,12 +13,12 @@ from clanker.recipe.schema import Recipe
 from clanker.run_control.status import Status, status_of
 from clanker.run_control.view import RunView
 from clanker.run_folder.checkpoint import MANIFEST_FILE, RECIPE_FILE, Checkpoint
-from clanker.run_folder.costs import dollars_spent, read_events
+from clanker.run_folder.costs import dollars_spent, merged_events, read_events
 from clanker.run_folder.lookup import find_path, is_hub_id, similar_runs
 from clanker.run_folder.measured_speed import SPEED_FILE, parse_speeds
 from clanker.run_folder.metrics import Event, parse_metrics, read_metrics
 from clanker.run_folder.records import CheckpointRecord, RunRecord, is_finished
-from clanker.run_folder.run import FAILURE_FILE, METRICS_FILE, RunFolder
+from clanker.run_folder.run import FAILURE_FILE, METRICS_FILE, SCORES_FILE, RunFolder
 
 _RECENT_METRICS_BYTES = 1_000_000
 _HASHED_BELOW_BYTES = 100e6  # larger checkpoints are judged by their sizes, to answer at once
@@ -51,8 +52,9 @@ class RunReader(ABC):
         return parse_recipe(content, f"{self.place}/{RECIPE_FILE}")
 
     def events(self, *, recent: bool = False) -> list[Event]:
-        """With `recent`, the older ones may be left out."""
-        return parse_metrics(self.read(METRICS_FILE).splitlines())
+        """A very long run's steps are thinned. With `recent`, older events may be left out."""
+        events = parse_metrics(io.BytesIO(self.read(METRICS_FILE)), thin=True)
+        return merged_events(events + parse_metrics(self.read(SCORES_FILE).splitlines()))
 
     def dollars(self, events: Sequence[Event]) -> float | None:
         return dollars_spent(events)
@@ -113,7 +115,7 @@ class FolderReader(RunReader):
     def events(self, *, recent: bool = False) -> list[Event]:
         if recent:
             return read_metrics(self._folder.path / METRICS_FILE, _RECENT_METRICS_BYTES)
-        return read_events(self._folder)
+        return read_events(self._folder, thin=True)
 
 
 class MirrorReader(RunReader):

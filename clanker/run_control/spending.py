@@ -65,7 +65,7 @@ def affordable_deadline(
             f"The run has a spending limit of ${max_dollars:,.2f} (--max-dollars), so give this "
             "machine's price with --dollars-per-hour."
         )
-    others = [event for event in read_events(folder) if event.get("started") != started]
+    others = [event for event in read_events(folder, thin=True) if event.get("started") != started]
     balance = Balance(dollars_spent(others) or 0.0, max_dollars)
     price, wanted_seconds = options.dollars_per_hour, deadline - started
     balance.require(price, balance.within_limit(price, wanted_seconds))

@@ -6,9 +6,11 @@ from dataclasses import asdict, dataclass
 from clanker.recipe.budget import Budget
 from clanker.recipe.schema import Recipe
 from clanker.run_control.status import Status
+from clanker.run_folder.beside_parent import BesideParent, beside_parent_in
 from clanker.run_folder.measured_speed import Speed
 from clanker.run_folder.metrics import Event, of_kind
 from clanker.run_folder.records import RunRecord
+from clanker.run_folder.task_scores import TaskScore, scores_in
 from clanker.serialization.tables import Table, flattened, to_table
 
 
@@ -34,6 +36,15 @@ class RunView:
         return scored[-1] if is_final and self.status.state == "finished" else None
 
     @property
+    def task_scores(self) -> tuple[TaskScore, ...]:
+        """Of its newest weights."""
+        return scores_in(self.events, self.status.weights_sha256)
+
+    @property
+    def beside_parent(self) -> BesideParent | None:
+        return beside_parent_in(self.events, self.status.step)
+
+    @property
     def is_priced(self) -> bool:
         """Whether `dollars` covers every session."""
         sessions = of_kind(self.events, "session")
@@ -41,7 +52,8 @@ class RunView:
 
     def as_table(self) -> Table:
         """For --json."""
-        return {**asdict(self.status), "dollars": self.dollars}
+        measured = {"scores": self.task_scores, "beside_parent": self.beside_parent}
+        return {**asdict(self.status), "dollars": self.dollars, **to_table(measured)}
 
     @property
     def settings(self) -> Table:

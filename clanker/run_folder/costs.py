@@ -11,9 +11,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from clanker.run_folder.metrics import Event, encode_event, of_kind, read_metrics
-from clanker.run_folder.run import COSTS_FILE, METRICS_FILE, RunFolder
+from clanker.run_folder.run import COSTS_FILE, METRICS_FILE, SCORES_FILE, RunFolder
 
 _LONGEST_INTERVAL_SECONDS = 30.0
+_ROUNDING = 0.01  # of the times in the metrics
 
 
 @contextmanager
@@ -33,6 +34,7 @@ def charging(folder: RunFolder, started: float, dollars_per_hour: float | None) 
         while not done.wait(min(1 + (time.time() - started) / 100, _LONGEST_INTERVAL_SECONDS)):
             write()
 
+    write()
     thread = threading.Thread(target=keep_writing, name="costs", daemon=True)
     thread.start()
     try:
@@ -43,12 +45,23 @@ def charging(folder: RunFolder, started: float, dollars_per_hour: float | None) 
         write()
 
 
-def read_events(folder: RunFolder) -> list[Event]:
-    """One `cost` event for each session, wherever it ran, and then the run's metrics."""
-    events = read_metrics(folder.path / METRICS_FILE) + read_metrics(folder.path / COSTS_FILE)
+def read_events(folder: RunFolder, *, thin: bool = False) -> list[Event]:
+    """One `cost` event for each session, wherever it ran, the task scores, and then the metrics."""
+    events = read_metrics(folder.path / METRICS_FILE, thin=thin)
+    return merged_events(events + side_events(folder))
+
+
+def side_events(folder: RunFolder) -> list[Event]:
+    """Those that are written beside the metrics, and travel with them."""
+    return read_metrics(folder.path / COSTS_FILE) + read_metrics(folder.path / SCORES_FILE)
+
+
+def merged_events(events: Sequence[Event]) -> list[Event]:
     costs = sorted(of_kind(events, "cost"), key=lambda event: event["time"])
     latest = {event["started"]: event for event in costs}
-    return [*latest.values(), *(event for event in events if event["event"] != "cost")]
+    scores = {(each["time"], each["weights_sha256"]): each for each in of_kind(events, "scores")}
+    metrics = (event for event in events if event["event"] not in ("cost", "scores"))
+    return [*latest.values(), *scores.values(), *metrics]
 
 
 def sessions_in(events: Sequence[Event]) -> Iterator[tuple[Event, float]]:
@@ -60,11 +73,14 @@ def sessions_in(events: Sequence[Event]) -> Iterator[tuple[Event, float]]:
 
 def dollars_spent(events: Sequence[Event]) -> float | None:
     """None if no session had a price. One without a `cost` event counts from its metrics."""
-    costs = of_kind(events, "cost")
-    priced = [(cost["dollars_per_hour"], cost["time"] - cost["started"]) for cost in costs]
+    costs = {cost["started"]: cost for cost in of_kind(events, "cost")}
+    ends, priced = {started: cost["time"] for started, cost in costs.items()}, []
     for session, seconds in sessions_in(events):
-        slack = _LONGEST_INTERVAL_SECONDS
-        charged = any(c["started"] <= session["time"] <= c["time"] + slack for c in costs)
-        if session["dollars_per_hour"] and not charged:
+        started = max((each for each in costs if each <= session["time"] + _ROUNDING), default=None)
+        if started is not None and session["time"] <= ends[started] + _LONGEST_INTERVAL_SECONDS:
+            # An upload or a kill comes between two totals, and the metrics go further.
+            ends[started] = max(ends[started], session["time"] + seconds)
+        elif session["dollars_per_hour"]:
             priced.append((session["dollars_per_hour"], seconds))
+    priced += [(costs[started]["dollars_per_hour"], end - started) for started, end in ends.items()]
     return sum(price * seconds / 3600 for price, seconds in priced) if priced else None

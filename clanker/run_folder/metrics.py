@@ -5,7 +5,7 @@ A session first drops what lies past its checkpoint, so each step stands in the 
 
 import json
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,27 +15,64 @@ from clanker.serialization.tables import json_line
 
 Event = dict[str, Any]
 
-
-def parse_metrics(lines: Iterable[bytes]) -> list[Event]:
-    """A torn or damaged line is left out."""
-    events = []
-    for line in lines:
-        try:
-            event = json.loads(line)
-        except ValueError:
-            continue
-        if isinstance(event, dict) and "event" in event and isinstance(event.get("step"), int):
-            events.append(event)
-    return events
+_THINNED_STEPS = 10_000
+_LATEST_STEPS = 1000
 
 
-def read_metrics(path: Path, last_bytes: int | None = None) -> list[Event]:
+def parse_metrics(lines: Iterable[bytes], *, thin: bool = False) -> list[Event]:
+    """A torn or damaged line is left out. With `thin`, so are most steps of a very long run."""
+    events = filter(None, map(_parse, lines))
+    return _thinned(events) if thin else list(events)
+
+
+def _parse(line: bytes) -> Event | None:
+    try:
+        event = json.loads(line)
+    except ValueError:
+        return None
+    is_event = isinstance(event, dict) and "event" in event and isinstance(event.get("step"), int)
+    return event if is_event else None
+
+
+def _thinned(events: Iterable[Event]) -> list[Event]:
+    """Evenly spaced steps, the latest ones, and those beside another event or another stage."""
+    kept: list[Event] = []
+    stride, most = 1, 2 * _THINNED_STEPS
+    for event in events:
+        kept.append(event)
+        if len(kept) >= most:
+            spaced = (kept[-1]["step"] - kept[0]["step"]) // _THINNED_STEPS
+            stride = max(stride, 1 << spaced.bit_length() >> 1)
+            older = zip(kept, kept[1:-_LATEST_STEPS], kept[2:], strict=False)
+            thin = [three[1] for three in older if _is_kept(*three, stride)]
+            kept = [kept[0], *thin, *kept[-_LATEST_STEPS:]]
+            most = len(kept) + _THINNED_STEPS
+    return kept
+
+
+def _is_kept(before: Event, event: Event, after: Event, stride: int) -> bool:
+    kinds = {(each["event"], each.get("stage")) for each in (before, event, after)}
+    return event["event"] != "step" or len(kinds) > 1 or event["step"] % stride == 0
+
+
+def read_metrics(path: Path, last_bytes: int | None = None, *, thin: bool = False) -> list[Event]:
     try:
         with path.open("rb") as file:
             file.seek(max(path.stat().st_size - last_bytes, 0) if last_bytes else 0)
-            return parse_metrics(file)
+            return parse_metrics(file, thin=thin)
     except FileNotFoundError:
         return []
+
+
+def lines_up_to(path: Path, step: int, *, drop_validation: bool = False) -> Iterator[bytes]:
+    """The whole lines of the events up to `step`, on request without the validation at it."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        for line in file:
+            event = _parse(line)
+            if event is None or event["step"] > step:
+                continue
+            if not drop_validation or (event["event"], event["step"]) != ("validation", step):
+                yield line.rstrip() + b"\n"
 
 
 def of_kind(events: Iterable[Event], kind: str) -> list[Event]:
@@ -55,10 +92,8 @@ class MetricsFile:
     def rewind(self, step: int, *, drop_validation: bool = False) -> None:
         """Drop the events after `step`, and on request the validation at it."""
         self.flush()
-        kept = [event for event in read_metrics(self._path) if event["step"] <= step]
-        if drop_validation:
-            kept = [e for e in kept if (e["event"], e["step"]) != ("validation", step)]
-        write_file(self._path, b"".join(map(encode_event, kept)))
+        lines = lines_up_to(self._path, step, drop_validation=drop_validation)
+        write_file(self._path, b"".join(lines))
         self._unwritten = b""
 
     def add(self, kind: str, step: int, **values: Any) -> Event:

@@ -31,6 +31,7 @@ class Parent:
     license: str | None = None
     generation: Table | None = None  # its stop ids and sampling, as `transformers` has them
     any_architecture: bool | None = None  # whether `transformers` runs it, as for a drafter
+    run_id: str | None = None  # if it is a model of ours
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,15 @@ class Lineage:
 
 
 @dataclass(frozen=True)
+class ScoredBatch:
+    """A step's batch, by the counters that draw it, and the loss that it had."""
+
+    step: int
+    first_row: int
+    loss: float
+
+
+@dataclass(frozen=True)
 class LossHistory:
     """What run_control/health.py knows of the training losses of the current stage."""
 
@@ -85,6 +95,7 @@ class LossHistory:
     strikes: int = 0
     suspects: tuple[float, ...] = ()  # the losses since the first strike
     suspect_since: int | None = None  # the step of that strike
+    anchor: ScoredBatch | None = None  # of the stage's first steps, the one with the lowest loss
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ run.json        its identity            step-N/      a checkpoint, complete in i
 recipe.toml     what it learns          best-N/      the best weights by validation
 metrics.jsonl   a line per event        finished-N/  final weights, kept past a raised budget
 train.log       what sessions printed   failure.txt  why the last session failed, if it did
-costs.jsonl     the time paid for
+costs.jsonl     the time paid for       scores.jsonl what `eval --tasks` measured
 """
 
 import hashlib
@@ -24,6 +24,7 @@ from clanker.serialization.manifest import read_manifest, write_file, write_mani
 RUN_FILE = "run.json"
 METRICS_FILE = "metrics.jsonl"
 COSTS_FILE = "costs.jsonl"
+SCORES_FILE = "scores.jsonl"
 LOG_FILE = "train.log"
 FAILURE_FILE = "failure.txt"
 LOCK_FILE = ".lock"

@@ -27,20 +27,27 @@ def named_weights(network: torch.nn.Module, *, trainable_only: bool = False) -> 
     }
 
 
-def write_tensors(folder: Path, prefix: str, tensors: Tensors) -> list[str]:
-    """Returns the files' names."""
-    groups: list[dict[str, Tensor]] = [{}]
-    size_bytes = 0
-    for name, tensor in tensors.items():
-        size_bytes += tensor.nbytes
-        if size_bytes > FILE_BYTES and groups[-1]:
-            groups.append({})
-            size_bytes = tensor.nbytes
-        groups[-1][name] = tensor
-    names = [f"{prefix}-{number:05d}.safetensors" for number in range(len(groups))]
-    for name, group in zip(names, groups, strict=True):
-        save_file(group, folder / name, metadata={"format": "pt"})
+def write_tensors(
+    folder: Path, prefix: str, tensors: Tensors | Iterator[tuple[str, Tensor]]
+) -> list[str]:
+    """Returns the files' names. Of an iterator, one file's tensors are held at a time."""
+    names: list[str] = []
+    for group in _file_groups(tensors.items() if isinstance(tensors, Mapping) else tensors):
+        names.append(f"{prefix}-{len(names):05d}.safetensors")
+        save_file(group, folder / names[-1], metadata={"format": "pt"})
     return names
+
+
+def _file_groups(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    group: dict[str, Tensor] = {}
+    size_bytes = 0
+    for name, tensor in tensors:
+        size_bytes += tensor.nbytes
+        if size_bytes > FILE_BYTES and group:
+            yield group
+            group, size_bytes = {}, tensor.nbytes
+        group[name] = tensor
+    yield group
 
 
 def read_tensors(paths: Iterable[Path]) -> Iterator[tuple[str, Tensor]]:

@@ -74,7 +74,8 @@ def _language_model_parts(
 ) -> Parts:
     engine = build_engine(run, context.options, context.device_type, context.ranks)
     rehearse(run, engine, lambda stage: batches.draw(stage, 0, 0), context)
-    return engine, Validator(engine, data, run.recipe, context.ranks), Session
+    has_parent = run.record.parent is not None
+    return engine, Validator(engine, data, run.recipe, context.ranks, has_parent), Session
 
 
 def _drafter_parts(

@@ -13,9 +13,11 @@ from clanker.hub_mirror.uploader import Uploader
 from clanker.recipe.flops import state_bytes
 from clanker.run_control.health import given_up_message
 from clanker.run_control.opening import OpenRun
+from clanker.run_folder.beside_parent import beside_parent_in
 from clanker.run_folder.checkpoint import Checkpoint
+from clanker.run_folder.metrics import read_metrics
 from clanker.run_folder.records import is_finished
-from clanker.run_folder.run import RunFolder
+from clanker.run_folder.run import METRICS_FILE, RunFolder
 from clanker.system.processes import Overrun
 from clanker.training.timebox import TimeBox
 
@@ -100,7 +102,9 @@ class Ending:
                 command = f"{run_command('eval', self._run.folder.path)} --speed"
             answering = newest.record.counters.answer_steps
             apart = f", which leaves out the {answering} of answering" if answering else ""
-            return (
+            events = read_metrics(self._run.folder.path / METRICS_FILE, thin=True)
+            compared = beside_parent_in(events, newest.step)
+            return (f"{compared}\n" if compared else "") + (
                 f"The run is finished, at step {newest.step} of a budget of {budget}"
                 f"{apart if budget.unit == 'steps' else ''}. It is in "
                 f"{newest.path}. Try `{command}`, or raise the budget to train on."

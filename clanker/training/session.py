@@ -19,7 +19,7 @@ from clanker.recipe.flops import batch_flops
 from clanker.run_control.health import has_diverged, observe
 from clanker.run_control.opening import OpenRun
 from clanker.run_control.options import SessionOptions
-from clanker.run_folder.records import MOST_RETRIES, CheckpointRecord
+from clanker.run_folder.records import MOST_RETRIES, CheckpointRecord, ScoredBatch
 from clanker.training.batches import Batches
 from clanker.training.engines.base import Engine
 from clanker.training.ranks import Ranks
@@ -85,6 +85,8 @@ class Session:
         try:
             if self._validation_due:
                 self._validate()
+            elif not self.counters.step and self.options.val_every:
+                self._score_parent()
             while (reason := self._reason_to_stop()) is None:
                 self._step()
                 if has_diverged(self._losses):
@@ -133,7 +135,8 @@ class Session:
         )
         if not outcome.skipped:
             self.engine.sharpen(self.run.recipe.sharpening(progress, self.progress))
-        self._observe(math.nan if outcome.skipped else float(losses.sum()), self.counters.step)
+        loss = math.nan if outcome.skipped else float(losses.sum())
+        self._observe(ScoredBatch(counters.step, counters.rows, loss))
         self._decay_begins |= progress < self.run.recipe.schedule.branch_point <= self.progress
         self._note_what_is_due()
         if self._is_finished or self.run.recipe.stage_at(self.progress) != stage:
@@ -173,19 +176,28 @@ class Session:
         seconds = max(self.stall_seconds, _STALL_FACTOR * self.time_box.slowest_step(shape))
         self.supervisor.expect(phase, max(5 * seconds, _SLOW_PHASE_SECONDS) if slow else seconds)
 
-    def _observe(self, loss: float, step: int) -> None:
+    def _observe(self, batch: ScoredBatch, step: int | None = None) -> None:
         stage = self.run.recipe.stages.index(self._stage)
         vocab_size = self.run.record.data.vocab_size
-        self._losses = observe(self._losses, stage, step, loss, vocab_size)
+
+        def score_again(earlier: ScoredBatch) -> float:
+            return self._score(earlier.step, earlier.first_row).loss
+
+        self._losses = observe(self._losses, stage, batch, vocab_size, score_again, step)
+
+    def _score(self, step: int, first_row: int) -> ScoredBatch:
+        """A batch of the last step's stage, with no update."""
+        self._expect(f"The check after step {self.counters.step}")
+        batch = self.batches.draw(self._stage, step, first_row)
+        loss = self.engine.loss(batch, self.run.recipe.step_shape(self._stage))
+        return ScoredBatch(step, first_row, float(self.ranks.gather([loss]).sum()))
 
     def _check_stage_end(self) -> None:
         """At a stage's end no further loss will judge the weights, so try them on further rows."""
-        shape, counters = self.run.recipe.step_shape(self._stage), self.counters
+        rows, counters = self.run.recipe.step_shape(self._stage).rows, self.counters
         for ahead in range(_MOST_CHECK_BATCHES):
-            self._expect(f"The check after step {counters.step}")
-            step, first_row = counters.step + ahead, counters.rows + ahead * shape.rows
-            loss = self.engine.loss(self.batches.draw(self._stage, step, first_row), shape)
-            self._observe(float(self.ranks.gather([loss]).sum()), counters.step + 1)
+            batch = self._score(counters.step + ahead, counters.rows + ahead * rows)
+            self._observe(batch, counters.step + 1)
             if self._losses is None or not self._losses.strikes or has_diverged(self._losses):
                 return
         self._losses = None  # too noisy to judge, and most of them were within the limit
@@ -270,6 +282,13 @@ class Session:
             rollbacks=self._rollbacks,
         )
 
+    def _score_parent(self) -> None:
+        """Before step 1 the weights are the parent's, so it never has to be loaded again."""
+        if (parent := self.run.source) is not None:
+            self._expect("The parent's scores", slow=True)
+            if (scores := self.validator.beside_parent(parent.stage)) and self.leader:
+                self.leader.reporter.parent(scores)
+
     def _validate(self) -> None:
         """If time is short or a signal has come it stays due, unless no session will follow."""
         step, rate = self.counters.step, self.counters.tokens / self.counters.seconds
@@ -280,6 +299,8 @@ class Session:
         self._expect(f"The validation of step {step}", slow=True)
         self._validated_step, self._validation_due = step, False
         values = self.validator.measure(self._stage)
+        if values and self._is_finished and (scores := self.validator.beside_parent(self._stage)):
+            values["scores"] = scores
         if self.leader and values:
             self.leader.reporter.validation(step, values, self.validator.samples(self._stage))
             if "val_nelbo" in values:

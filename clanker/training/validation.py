@@ -10,9 +10,11 @@ import torch
 from clanker.console.log import log
 from clanker.data.chat_encoder import stop_ids_of
 from clanker.data.folder import DataFolder
+from clanker.data.rows import Rows
 from clanker.data.tokenizer import Tokenizer
 from clanker.errors import summary_of
 from clanker.evaluation.bound import EvalSet
+from clanker.evaluation.general_text import PASSAGES
 from clanker.inference.generation import Generator, Request
 from clanker.inference.options import SamplingOptions
 from clanker.model import Objective
@@ -23,6 +25,7 @@ from clanker.training.ranks import Ranks
 
 _SPANS = 64
 _FEWEST_TOKENS = 8192
+_GENERAL_TOKENS = 8192
 _PROMPTS = 2
 _PROMPT_TOKENS = 12
 _SAMPLE_TOKENS = 32
@@ -34,12 +37,19 @@ class Validation(Protocol):
 
     def measure(self, stage: Stage) -> dict[str, Any] | None: ...
     def samples(self, stage: Stage) -> list[dict[str, str]]: ...
+    def beside_parent(self, stage: Stage) -> dict[str, Any] | None: ...
 
 
 class Validator:
     def __init__(
-        self, engine: LanguageModelEngine, data: DataFolder, recipe: Recipe, ranks: Ranks
+        self,
+        engine: LanguageModelEngine,
+        data: DataFolder,
+        recipe: Recipe,
+        ranks: Ranks,
+        has_parent: bool = False,
     ) -> None:
+        self._has_parent = has_parent
         self._engine, self._data, self._recipe, self._ranks = engine, data, recipe, ranks
         self._eval_sets: dict[Objective, EvalSet] = {}
         self.tokens = max(_SPANS * recipe.seq_len, _FEWEST_TOKENS)
@@ -48,14 +58,9 @@ class Validator:
     def measure(self, stage: Stage) -> dict[str, Any] | None:
         """On all ranks together. A stage before the run's own objective has no bound to report."""
         began, eval_set = time.monotonic(), self._eval_set(stage)
-        try:
-            mine = self._engine.validate(eval_set.scoring.batch)
-        except Exception as error:
-            log.warning("Validation failed (%s). Training goes on.", summary_of(error))
-            mine = np.full(len(eval_set.scoring.bound_weights), np.nan)
-        losses = torch.from_numpy(self._ranks.gather(mine).sum(axis=0))
+        losses = self._losses(eval_set)
         self.seconds = time.monotonic() - began
-        if not losses.isfinite().all():
+        if losses is None:
             return None
         bound = eval_set.bound(losses, self._data.byte_lengths(self._tokenizer))
         values: dict[str, Any] = (
@@ -69,6 +74,42 @@ class Validator:
             "val_bits_per_byte": bound.bits_per_byte,
             "val_groups": [round(each, 4) for each in eval_set.group_bounds(losses)],
         }
+
+    def beside_parent(self, stage: Stage) -> dict[str, Any] | None:
+        """The scores by which a run and its parent are compared, exact where they can be.
+
+        None for a run that has no parent, or that leaves its parent's text as it is.
+        """
+        if not self._has_parent or self._recipe.trains_noisy_only:
+            return None
+        is_exact, meta = stage.kind.has_causal_mode, self._data.meta
+        stage = Stage(1.0, "causal") if is_exact else stage
+        start = [] if meta.start_id is None else [meta.start_id]
+        passages = ([*start, *self._tokenizer.encode(text), meta.eot_id] for text in PASSAGES)
+        general = Rows.of_documents(map(np.array, passages))
+        eval_sets = {
+            "validation": self._eval_set(stage),
+            "general": EvalSet.of(
+                general, self._recipe.seq_len, _GENERAL_TOKENS, self._objective(stage)
+            ),
+        }
+        scores: dict[str, Any] = {"is_exact": is_exact}
+        for name, eval_set in eval_sets.items():
+            if (losses := self._losses(eval_set)) is None:
+                return None
+            loss = eval_set.mean_and_stderr(eval_set.span_bounds(losses))[0]
+            groups = [round(each, 4) for each in eval_set.group_bounds(losses)]
+            scores[name] = {"loss": loss, "groups": groups}
+        return scores
+
+    def _losses(self, eval_set: EvalSet) -> torch.Tensor | None:
+        try:
+            mine = self._engine.validate(eval_set.scoring.batch)
+        except Exception as error:
+            log.warning("Validation failed (%s). Training goes on.", summary_of(error))
+            mine = np.full(len(eval_set.scoring.bound_weights), np.nan)
+        losses = torch.from_numpy(self._ranks.gather(mine).sum(axis=0))
+        return losses if losses.isfinite().all() else None
 
     def samples(self, stage: Stage) -> list[dict[str, str]]:
         """Continuations of fixed prompts from the validation text, or answers to its questions."""

@@ -79,6 +79,13 @@ def test_a_released_runs_sessions_count_from_their_metrics():
     assert dollars_spent([cost, *events]) == 20
 
 
+def test_a_session_that_uploads_before_its_next_total_is_charged_up_to_its_last_step():
+    cost = {"event": "cost", "step": 0, "dollars_per_hour": 3600}
+    costs = [cost | {"started": 90.0, "time": 95.0}, cost | {"started": 96.0, "time": 96.0}]
+    session = {"event": "session", "step": 0, "time": 96.25, "dollars_per_hour": 3600}
+    assert dollars_spent([*costs, session, {"event": "step", "step": 1, "time": 96.5}]) == 5.5
+
+
 @pytest.mark.slow
 def test_max_dollars_ends_the_session_and_is_remembered_on_another_machine(
     flags, run, hub, tmp_path

@@ -77,6 +77,9 @@ class DraftValidator:
             "val_right_by_place": (hits / drafts.clip(min=1)).round(4).tolist(),
         }
 
+    def beside_parent(self, stage: Stage) -> None:
+        """A drafter leaves its parent's text as it is."""
+
     def samples(self, stage: Stage) -> list[dict[str, str]]:
         """None, since the text is the parent's."""
         return []

@@ -84,7 +84,8 @@ class TorchEngine(SteppingEngine):
         for tensor in self.optimizer.state.values():
             tensor.zero_()
         if parent is not None:
-            initialize_adapter(self.network, self._recipe.seed)
+            knows_mask = self.network.config.lora and parent.knows_mask
+            initialize_adapter(self.network, self._recipe.seed, knows_mask)
         else:
             initialize(self.network, self._recipe.optimizer.init, self._recipe.seed)
 
@@ -189,6 +190,8 @@ class TorchEngine(SteppingEngine):
     def _accumulate(self, batch: Batch, shape: StepShape, rehearsal: bool) -> Tensor:
         kernels = replace(self.kernels, recompute=self.micro_batching(shape).recompute)
         parts = list((self._trials if rehearsal else self._micro_batches)(batch, shape))
+        if kernels.compiler is None and not rehearsal:  # only compiled code needs one shape
+            parts = [part.without_padding() for part in parts]
         self.network.zero_grad(set_to_none=False)
         total = self.network.head.new_zeros(())
         for part in parts:
