@@ -10,7 +10,7 @@ from clanker.options import PATH, option
 from clanker.run_control.ancestry import ancestry_of
 from clanker.run_control.reader import find_run
 from clanker.run_folder.lookup import RUNS_ROOT, find_path, is_hub_id, runs_in
-from clanker.run_folder.run import shortened
+from clanker.run_folder.run import run_name_from, shortened
 from clanker.sweeps.ranking import verdict
 
 
@@ -34,7 +34,7 @@ def command(names: tuple[str, ...], options: ReportOptions) -> None:
     pilots = _pilots(names[0]) if len(names) == 1 else []
     views = [find_run(name).view() for name in pilots or names]
     root = RUNS_ROOT if is_hub_id(names[0]) else find_path(names[0]).absolute().parent
-    out = options.out or _default_page(names, [view.status.name for view in views])
+    out = options.out or _default_page(names)
     write_report(views, verdict(views), out, [ancestry_of(view, root) for view in views])
     print(printable(f"The report is in {out}."))
 
@@ -54,9 +54,10 @@ def _pilots(name: str) -> list[str]:
     return [str(page.parent / run) for run in runs]
 
 
-def _default_page(names: Sequence[str], run_names: Sequence[str]) -> Path:
+def _default_page(names: Sequence[str]) -> Path:
     """Several runs get a page of their own, which replaces no single run's."""
     first = None if is_hub_id(names[0]) else find_path(names[0])
     if len(names) == 1:
         return (first or Path()) / "report.html"
-    return (first.parent if first else Path()) / f"{shortened('+'.join(run_names), 120)}.html"
+    joined = shortened("+".join(run_name_from(Path(name)) for name in names), 120)
+    return (first.parent if first else Path()) / f"{joined}.html"

@@ -162,7 +162,7 @@ class ModelFiles:
             license,
             generation,
             any_architecture=self.any_architecture or None,
-            run_id=self.provenance and self.provenance.run_id,
+            run_id=self.provenance.run_id if self.provenance else None,
         )
 
     def load_tokenizer(self) -> "Tokenizer":

@@ -20,7 +20,7 @@ from clanker.model import Kernels, Masking, Network, is_adapter_weight
 from clanker.model_loading import loading
 from clanker.model_loading.hf_config import make_config
 from clanker.model_loading.loading import drafter_of
-from clanker.planning.parents import KnownParent
+from clanker.planning.parents import PARENTS, KnownParent
 from clanker.recipe.memory import USABLE_SHARE, DrafterMemory, Memory, MicroBatching
 from clanker.recipe.options import RecipeOptions
 from clanker.recipe.resolve import new_recipe
@@ -61,6 +61,31 @@ def test_convert_of_a_1_7b_parent_fits_a_24_gb_card_at_2k_even_uncompiled():
     assert memory.peak_bytes(fit.rows * 2048, recompute=False) == pytest.approx(counted, rel=0.15)
 
 
+@pytest.mark.parametrize(
+    "parent",
+    [
+        PARENTS[0],
+        KnownParent(
+            "Qwen3-1.7B", Shape(2048, 28, 16, 8, 128, 6144, True, True, 1e-6, 1e6, 1.0), 151_936
+        ),
+        KnownParent(
+            "Qwen3-4B", Shape(2560, 36, 32, 8, 128, 9728, True, True, 1e-6, 1e6, 1.0), 151_936
+        ),
+    ],
+    ids=lambda parent: parent.name,
+)
+@pytest.mark.slow
+def test_blocks_with_a_lora_fits_a_24_gb_card_at_2k(parent):
+    recipe = new_recipe(RecipeOptions(recipe="blocks", lora_rank=16), source=parent)
+    work, card_bytes = Workload(recipe, parent.vocab_size), 22 * GIB
+    memory = Memory(recipe, parent.vocab_size, compiled=False)
+    fit = memory.fit(recipe.batch, recipe.seq_len, card_bytes)
+    counted = peak_bytes(work, FLASH, fit, Ledger())
+    print(parent.name, fit, counted / GIB)
+    assert recipe.seq_len == 2048 and counted < USABLE_SHARE * card_bytes
+    assert memory.peak_bytes(fit.rows * 2048, fit.recompute) == pytest.approx(counted, rel=0.15)
+
+
 def test_a_7b_parent_that_is_accepted_for_a_24_gb_card_also_loads_there(monkeypatch):
     mistral = Shape(4096, 32, 32, 8, 128, 14_336, False, False, 1e-5, 1e6, 1.0)
     work = Workload(replace(Workload.named("convert").recipe, model=mistral), 32_768)
@@ -76,8 +101,8 @@ def test_a_7b_parent_that_is_accepted_for_a_24_gb_card_also_loads_there(monkeypa
         if not is_adapter_weight(name)
     }
     monkeypatch.setattr(loading, "read_tensors", lambda files: stored.items())
-    files = SimpleNamespace(weight_files=())
-    parent = SimpleNamespace(name="7B", shape=mistral, base=lambda: files)
+    files = SimpleNamespace(shape=mistral, weight_files=(), has_lora=False)
+    parent = SimpleNamespace(name="7B", base=lambda: files)
     record = SimpleNamespace(data=work.config)
     run = SimpleNamespace(record=record, recipe=work.recipe, source=parent, checkpoint=None)
     # A network is first outlined on the meta device, which here stands for the card as well.

@@ -5,9 +5,13 @@ import random
 import shutil
 
 import pytest
+import torch
 
+import clanker as api
 from clanker.run_control.health import has_diverged, observe
+from clanker.run_folder.records import ScoredBatch
 from clanker.run_folder.run import RunFolder
+from clanker.training.engines.pytorch.engine import TorchEngine
 from tests.support.commands import KILL, STEP, WAIT_FOR_SAVES, before_call, clanker, start_ranks
 from tests.support.runs import logged, status, steps_on_disk
 
@@ -162,18 +166,78 @@ HEALTHY = {
 }
 
 
-def first_divergence(loss_at, steps=4000):
-    draw, history = random.Random(0), None
+def first_divergence(loss_at, steps=4000, seed=0, harm=lambda step: 0):
+    """`harm` is what the weights of that step add to the loss of any batch, an old one too."""
+    draw, history = random.Random(seed), None
     for step in range(steps):
-        history = observe(history, step // 2000, step + 1, loss_at(draw, step), 300)
+
+        def score_again(batch, step=step):
+            return batch.loss + harm(step) - harm(batch.step)
+
+        batch = ScoredBatch(step, step, loss_at(draw, step) + harm(step))
+        history = observe(history, step // 2000, batch, 300, score_again)
         if has_diverged(history):
             return history.suspect_since
     return None
 
 
+@pytest.mark.parametrize("stage_start", [0, 2000])
+@pytest.mark.parametrize("update", range(1, 11))
+def test_a_blow_up_in_any_of_a_stages_first_updates_is_a_divergence(stage_start, update):
+    def harm(step):
+        return min(max(step - stage_start - update + 1, 0) * 3.6, 9)
+
+    found = first_divergence(lambda draw, step: draw.uniform(0.3, 0.7), 2100, harm=harm)
+    assert found == stage_start + update + 1
+
+
+def test_a_climb_from_the_first_step_is_a_divergence():
+    assert first_divergence(lambda draw, step: 0.4, 100, harm=lambda step: 0.05 * step) < 30
+
+
+@pytest.fixture
+def tune(_trained, data, tmp_path):
+    """A few steps of single short rows, whose losses differ widely."""
+
+    def run(name, steps, **options):
+        flags = {"init_from": str(_trained), "batch": 1, "seq_len": 32, "val_every": 0}
+        return api.train(data, tmp_path / name, steps=steps, **flags | options)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "update", [1, 3, 5, *(pytest.param(n, marks=pytest.mark.slow) for n in (2, 4, 6, 7, 8, 9, 10))]
+)
+def test_a_fine_tune_that_blows_up_early_is_rolled_back_and_so_is_its_retry(
+    tune, monkeypatch, update
+):
+    step, wrecks = TorchEngine.step, []
+
+    def wrecking(self, batch, shape, lr_scale, before):
+        outcome = step(self, batch, shape, lr_scale, before)
+        if before + 1 == update and len(wrecks) < 2:  # to a uniform guess, far under the ceiling
+            wrecks.append(torch.nn.init.zeros_(self.network.head))
+        return outcome
+
+    monkeypatch.setattr(TorchEngine, "step", wrecking)
+    ended = tune("run", max(update, 5), batch=8)
+    assert (ended.state, ended.divergences) == ("finished", 2) and ended.loss < UNIFORM / 2
+
+
+@pytest.mark.slow
+def test_a_hundred_healthy_fine_tunes_raise_no_alarm(tune):
+    recipes = [{"recipe": name} for name in ("adapt", "blocks", "causal")]
+    recipes.append({"recipe": "adapt", "lora_rank": 4})
+    for seed in range(100):
+        ended = tune(str(seed), 16, seed=seed, **recipes[seed % 4])
+        assert (ended.state, ended.divergences) == ("finished", 0), seed
+
+
 @pytest.mark.parametrize("kind", HEALTHY)
 def test_a_healthy_loss_is_never_a_divergence(kind):
     assert first_divergence(HEALTHY[kind]) is None
+    assert not any(first_divergence(HEALTHY[kind], 150, seed) for seed in range(1, 21))
 
 
 def test_a_jump_and_a_slow_climb_are_divergences():
