@@ -29,7 +29,7 @@ from clanker.evaluation.general_text import PASSAGES
 from clanker.export.peft import write_peft
 from clanker.model_loading.files import open_model
 
-_CONVERSATIONS_A_STEP = 8  # the Trainer's default, and about as many tokens as our step has
+_CONVERSATIONS_A_STEP = 5  # for about as many steps as ours takes
 
 
 @dataclass(frozen=True)
@@ -57,8 +57,11 @@ def train_blocks(job: Job, rate: float, out: Path) -> None:
     train_ours(job, rate, out, "blocks")
 
 
-def train_peft(job: Job, rate: float, out: Path, flatten: bool = False) -> None:
-    """As `peft`'s guides have it, with every linear layer adapted and no dropout."""
+def train_peft(job: Job, rate: float, out: Path) -> None:
+    """With every linear layer adapted, and no dropout.
+
+    A micro-batch is one conversation. On a CPU, padded and joined ones take more time and memory.
+    """
     config = peft.LoraConfig(
         r=job.rank, lora_alpha=2 * job.rank, target_modules="all-linear", task_type="CAUSAL_LM"
     )
@@ -77,8 +80,8 @@ def train_peft(job: Job, rate: float, out: Path, flatten: bool = False) -> None:
         num_train_epochs=job.epochs,
         learning_rate=rate,
         warmup_steps=0.05,
-        per_device_train_batch_size=_CONVERSATIONS_A_STEP,
-        train_sampling_strategy="random" if flatten else "group_by_length",
+        per_device_train_batch_size=1,
+        gradient_accumulation_steps=_CONVERSATIONS_A_STEP,
         bf16=job.precision == "bf16",
         use_cpu=True,
         optim="adamw_torch_fused",
@@ -88,15 +91,8 @@ def train_peft(job: Job, rate: float, out: Path, flatten: bool = False) -> None:
     )
     tokenizer = transformers.AutoTokenizer.from_pretrained(job.parent)
     collator = transformers.DataCollatorForSeq2Seq(tokenizer)
-    if flatten:
-        collator = transformers.DataCollatorWithFlattening()
     transformers.Trainer(model, settings, collator, examples).train()
     model.save_pretrained(out)
-
-
-def train_peft_flattened(job: Job, rate: float, out: Path) -> None:
-    """With no padding: a step's conversations are joined, and a mask keeps them apart."""
-    train_peft(job, rate, out, flatten=True)
 
 
 Train = Callable[[Job, float, Path], None]
@@ -171,7 +167,6 @@ def main() -> None:
 
         results["ours"] = best_of(train_ours, asked.rates)
         results["peft"] = best_of(train_peft, asked.peft_rates)
-        results["peft_flattened"] = best_of(train_peft_flattened, [results["peft"]["rate"]])
         results["blocks"] = best_of(train_blocks, [results["ours"]["rate"]])
     show(results, asked.json)
 

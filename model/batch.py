@@ -5,10 +5,12 @@ add up to the step's, however it is divided among micro-batches and ranks.
 """
 
 import itertools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .attention import Spans
@@ -89,12 +91,22 @@ class Batch:
         return list(itertools.pairwise([*edges, len(self.tokens)]))
 
     def without_padding(self) -> "Batch":
-        """The batch up to its last span that has something to predict."""
+        """The batch with little after its last span that has something to predict.
+
+        It keeps a multiple of an eighth of its tokens, since ever new sizes would fragment memory.
+        """
         used = [*self.scored[-1:], *(self.noisy.layout.starts[-1:] if self.noisy else ())]
         if not used:
             return self
-        offsets = self.spans.offsets
-        return self.part(0, int(offsets[offsets > max(used)][0]))
+        offsets, step = self.spans.offsets, max(len(self.tokens) // 8, 1)
+        end = int(offsets[offsets > max(used)][0])
+        stop = min(math.ceil(end / step) * step, len(self.tokens))
+        edges = F.pad(offsets[offsets < stop], (0, 1), value=stop)
+        spans = Spans(
+            tuple(edges.diff().tolist()), edges, self.spans.positions[:stop], self.spans.causal
+        )
+        noisy = self.noisy and self.noisy.part(0, stop, spans)
+        return replace(self, tokens=self.tokens[:stop], spans=spans, noisy=noisy)
 
     def within(self, longest: int) -> "Batch":
         """The same tokens and targets, with attention cut into spans of `longest`."""

@@ -81,7 +81,6 @@ def test_blocks_with_a_lora_fits_a_24_gb_card_at_2k(parent):
     memory = Memory(recipe, parent.vocab_size, compiled=False)
     fit = memory.fit(recipe.batch, recipe.seq_len, card_bytes)
     counted = peak_bytes(work, FLASH, fit, Ledger())
-    print(parent.name, fit, counted / GIB)
     assert recipe.seq_len == 2048 and counted < USABLE_SHARE * card_bytes
     assert memory.peak_bytes(fit.rows * 2048, fit.recompute) == pytest.approx(counted, rel=0.15)
 

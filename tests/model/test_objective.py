@@ -87,3 +87,15 @@ def test_a_span_predicts_past_its_end_but_not_past_its_documents():
     batch = causal_batch(torch.arange(7), lengths, documents)
     assert lengths.tolist() == [3, 2, 2]
     assert (batch.scored.tolist(), batch.targets.tolist()) == ([0, 1, 2, 3, 5], [1, 2, 3, 4, 6])
+
+
+@pytest.mark.parametrize("objective", [Causal, Diffusion, BlockDiffusion])
+def test_leaving_out_a_rows_padding_changes_no_gradient(objective):
+    scored = np.isin(np.arange(64), [*range(5, 14), *range(20, 26)])
+    rows = Rows(np.arange(64) % 40, np.array([15, 12, 37]), scored)
+    generator = torch.Generator().manual_seed(0)
+    batch = objective(mask_id=MASK, eot_id=48).training_batch(rows, 64, 64, generator)
+    network, shorter = small_network(), batch.without_padding()
+    assert len(shorter.tokens) == 32
+    both = (gradients(network, each, Kernels()) for each in (shorter, batch))
+    assert relative_error(*both) < 1e-4
