@@ -17,6 +17,9 @@ _TUNED_WIDTH = 128
 _LONG_STAGE_FROM = 0.95
 _MOST_ROWS_JOINED = 4
 
+_CAUSAL = Stage(until=1.0, objective="causal")
+_BLOCK = Stage(until=1.0, objective="block", block_len=8, causal_weight=0.5, draft_share=0.1)
+
 # For weights from elsewhere. They were trained with AdamW, and at another scale than ours.
 _PRETRAINED_OPTIMIZER = Optimizer(
     kind="adamw",
@@ -54,8 +57,9 @@ def builtin(name: str, size: str, d_model: int, start: Start = "scratch") -> Met
         return _adapt(default, start)
     if name == "default":
         return default
-    method = _blocks(default) if name == "blocks" else _causal(default)
-    return method if start == "scratch" else _continued(method, start)
+    if start == "scratch":
+        return _blocks(default) if name == "blocks" else _causal(default)
+    return _continued(default, _BLOCK if name == "blocks" else _CAUSAL, start)
 
 
 def with_lora(method: Method, rank: int) -> Method:
@@ -154,20 +158,20 @@ def _adapt(default: Method, start: Start) -> Method:
 
 def _blocks(default: Method) -> Method:
     """The next-token loss alone comes first, since its steps cost half as much."""
-    block = Stage(until=1.0, objective="block", block_len=8, causal_weight=0.5, draft_share=0.1)
-    return replace(default, stages=(default.stages[0], block))
+    block = replace(_BLOCK, weighting="flat", draft_share=0.03)
+    return replace(default, stages=(default.stages[0], replace(_CAUSAL, until=0.4), block))
 
 
 def _causal(default: Method) -> Method:
-    return replace(default, stages=(default.stages[0], Stage(until=1.0, objective="causal")))
+    return replace(default, stages=(default.stages[0], _CAUSAL))
 
 
-def _continued(method: Method, start: Start) -> Method:
+def _continued(default: Method, stage: Stage, start: Start) -> Method:
     """A parent needs no first stage, and keeps more of what it knows at low learning rates."""
-    optimizer = _lowered(method.optimizer, 5)
+    optimizer = _lowered(default.optimizer, 5)
     if start == "pretrained":
         optimizer = replace(_lowered(_PRETRAINED_OPTIMIZER, 2), norm_lr=5e-4)
-    return Method(optimizer, replace(method.schedule, warmup=0.05), method.stages[1:])
+    return Method(optimizer, replace(default.schedule, warmup=0.05), (stage,))
 
 
 def _convert() -> Method:

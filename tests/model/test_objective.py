@@ -7,8 +7,25 @@ import torch
 
 from clanker.data.rows import Rows
 from clanker.evaluation.bound import EvalSet, token_losses
-from clanker.model import Batch, Diffusion, Kernels, Masking, Spans, causal_batch, cut_spans
-from tests.support.networks import MASK, VOCAB, random_batch, small_network
+from clanker.model import (
+    Batch,
+    BlockDiffusion,
+    Causal,
+    Diffusion,
+    Kernels,
+    Masking,
+    Spans,
+    causal_batch,
+    cut_spans,
+)
+from tests.support.networks import (
+    MASK,
+    VOCAB,
+    gradients,
+    random_batch,
+    relative_error,
+    small_network,
+)
 
 DIFFUSION = Diffusion(mask_id=MASK, eot_id=MASK - 1)
 BYTES = np.full(VOCAB, 2)
