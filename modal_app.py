@@ -42,6 +42,7 @@ image = (
     .pip_install(
         "fastapi>=0.120,<1",
         "gguf>=0.19,<1",
+        "llguidance>=1.9,<2",
         "lm-eval>=0.4.13,<0.5",
         "tensorboard>=2.20,<3",
         "transformers>=5.27,<6",

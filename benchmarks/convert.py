@@ -22,9 +22,10 @@ from benchmarks.reporting import parser, show
 from clanker.data.folder import DataFolder
 from clanker.evaluation.bound import eval_set_for
 from clanker.evaluation.text import Text
-from clanker.inference.generation import Generation, Request
+from clanker.inference.generation import Generation
 from clanker.inference.loaded_model import LoadedModel
 from clanker.inference.options import SamplingOptions
+from clanker.inference.request import Request
 from clanker.model_loading.files import open_model
 
 BASE, INSTRUCT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -25,9 +25,9 @@ from benchmarks.trial import CPU, prepare_corpus
 from clanker.data.folder import DataFolder
 from clanker.evaluation.judge import Judge
 from clanker.evaluation.lengths import windows_of
-from clanker.inference.generation import Request
 from clanker.inference.loaded_model import LoadedModel
 from clanker.inference.options import SamplingOptions
+from clanker.inference.request import Request
 from clanker.model_loading.files import open_model
 from clanker.run_folder.tensors import named_weights
 

@@ -132,7 +132,7 @@ def soak_request(port: int, number: int) -> bool:
     changes: dict[str, dict[str, Any]] = {
         "stream": {"stream": True},
         "several": {"n": 2, "stop": "e", "strategy": "ancestral"},
-        "unsupported": {"logit_bias": {"1": 1}},
+        "unsupported": {"mirostat": 1},
         "too_long": {"prompt": [1] * 200_000},
         "dropped": {"stream": rng.random() < 0.5, "max_tokens": 2000},
     }

@@ -15,10 +15,12 @@ from clanker.errors import UsageError
 from clanker.evaluation.bound import Bound, eval_set_for
 from clanker.evaluation.options import DEFAULT_TOKENS
 from clanker.evaluation.text import Text
-from clanker.inference.generation import Generation, Request
+from clanker.inference.filling import doubted, filled, rewritten
+from clanker.inference.generation import Generation
 from clanker.inference.loaded_model import LoadedModel
 from clanker.inference.loading import Writer, load_writer
 from clanker.inference.options import DEFAULT_ANSWER_TOKENS, DEFAULT_NEW_TOKENS, SamplingOptions
+from clanker.inference.request import Request
 from clanker.model_loading.files import open_model
 from clanker.monitoring.step_report import StepReport
 from clanker.options import checked
@@ -83,8 +85,23 @@ class LanguageModel:
         return self._model.generator([request]).run([request], options)[0].text
 
     def infill(self, templates: Sequence[str], **sampling: Any) -> list[str]:
-        """Each text with its gaps filled. `<|mask:8|>` is a gap of eight tokens."""
-        requests = [self._model.template(text) for text in _listed(templates)]
+        """Each text with its gaps filled. `<|mask:8|>` is a gap of eight tokens.
+
+        `<|mask:1-8|>` is one of one to eight, as the model finds best.
+        """
+        requests = [filled(self._model, text) for text in _listed(templates)]
+        return [each.whole_text for each in self._run(requests, sampling)]
+
+    def edit(
+        self, texts: Sequence[str], rewrite: Sequence[str] | int, **sampling: Any
+    ) -> list[str]:
+        """Each text with some words written again: those named, or so many of the least likely."""
+        requests = [
+            doubted(self._model, text, rewrite)
+            if isinstance(rewrite, int)
+            else rewritten(self._model, text, _listed(rewrite))
+            for text in _listed(texts)
+        ]
         return [each.whole_text for each in self._run(requests, sampling)]
 
     def logits(self, ids: Sequence[int]) -> torch.Tensor:

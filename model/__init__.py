@@ -7,10 +7,11 @@ from .attention import Spans, dense_attention, flash_attention, span_attention
 from .batch import Batch, cut_spans, stretch_positions
 from .config import NetworkConfig
 from .decode.bidirectional import diffusion_decoder
+from .decode.gaps import choose_lengths, lengths_for_rewriting, open_least_likely
 from .decode.graphs import Graphs
 from .decode.queries import Answer, Decoder, Draw, Layout, Prefill, Query
 from .decode.runner import Runner, Task
-from .decode.sequence import Decoding, Sampling
+from .decode.sequence import Decoding, OpenGap, Sampling, Shaper, Shaping
 from .drafter.initialization import aim_heads, initialize_drafter, scale_features
 from .drafter.loss import Drafting, Reading, count_passes
 from .drafter.network import Drafter

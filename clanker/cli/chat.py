@@ -2,26 +2,31 @@
 
 import secrets
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
+from urllib.parse import urlencode
 
 from clanker.cli.live_text import live_text
 from clanker.cli.subcommand import command_of
 from clanker.console.log import log, printable
 from clanker.data.messages import Message
 from clanker.data.template_arguments import template_arg_option
+from clanker.errors import import_extra
 from clanker.inference.options import (
     DEFAULT_ANSWER_TOKENS,
     DeviceOptions,
     ParentOptions,
     SamplingOptions,
 )
-from clanker.options import COUNT, option
+from clanker.options import COUNT, flag, option
+from clanker.serving.options import CapacityOptions, ListenOptions
 
 if TYPE_CHECKING:
     from clanker.inference.text_model import TextModel
+    from clanker.model_loading.files import ModelFiles
 
 _HELP = "Type a message. /new starts over, and /exit or Ctrl-D ends.\n"
 
@@ -33,6 +38,7 @@ class ChatOptions:
         "Maximum tokens in an answer.", COUNT, default=DEFAULT_ANSWER_TOKENS
     )
     template_arg: tuple[str, ...] | None = template_arg_option()
+    web: bool | None = flag("Use a page in the browser, which also completes and rewrites text.")
 
 
 @command_of(
@@ -54,6 +60,9 @@ def command(
     from clanker.model_loading.files import open_model
 
     files = open_model(name).with_parent_at(parent.parent)
+    if options.web:
+        _in_browser(files, options, sampling, device)
+        return
 
     from clanker.inference.loading import load_writer
 
@@ -80,6 +89,35 @@ def command(
         if answer.finish_reason == "length":
             log.info("The answer was cut at --max-new-tokens, %d.", limit)
         turns.append({"role": "assistant", "content": answer.text})
+
+
+def _in_browser(
+    files: "ModelFiles", options: ChatOptions, sampling: SamplingOptions, device: DeviceOptions
+) -> None:
+    import webbrowser
+
+    from clanker.export.engines import refuse_to_serve_drafter
+
+    refuse_to_serve_drafter(files)
+    server, listening = (
+        import_extra("clanker.serving.server", "serve", "--web"),
+        ListenOptions(port=0),
+    )
+    from clanker.inference.loaded_model import LoadedModel
+    from clanker.serving.service import Service
+
+    model = LoadedModel(files, device.device, device.compiled)
+    model.set_template_arguments(options.template_arg)
+    service = Service(model, sampling, CapacityOptions())
+    settings = {"system": options.system} if options.system else {}
+    if options.max_new_tokens != DEFAULT_ANSWER_TOKENS:
+        settings["max_tokens"] = str(options.max_new_tokens)
+    with server.listen(listening) as listener:
+        address = f"{server.address_of(listener)}/#{urlencode(settings)}".removesuffix("#")
+        print(f"The page is at {address} until you press Ctrl-C.", flush=True)
+        # A browser in the terminal does not return until it is closed.
+        threading.Thread(target=webbrowser.open, args=[address], daemon=True).start()
+        server.serve(service, listener, listening)
 
 
 def _lines() -> Iterator[str]:

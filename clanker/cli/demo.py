@@ -2,11 +2,12 @@
 
 import os
 import shlex
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 from clanker.cli.subcommand import command_of
-from clanker.console.log import log
+from clanker.console.log import log, printable
 from clanker.options import PATH, POSITIVE, option
 from clanker.system.processes import spawn, supervise
 
@@ -38,4 +39,11 @@ def command(options: DemoOptions) -> int:
         unset = {n: "" for n in os.environ if n.startswith("CLANKER_")}
         if code := supervise([spawn(arguments, env=unset)]):
             return code
+    print(
+        printable(
+            "To watch it denoise in a browser, and have it fill gaps:\n"
+            f"  {shlex.quote(sys.executable)} -m pip install -e '.[serve]'\n"
+            f"  {shlex.join([sys.executable, '-m', 'clanker', 'chat', '--web', run])}"
+        )
+    )
     return 0

@@ -15,13 +15,14 @@ from clanker.inference.options import (
     ParentOptions,
     SamplingOptions,
 )
-from clanker.options import COUNT, Lines, flag, option
+from clanker.options import COUNT, Lines, flag, flag_name, option
 from clanker.serialization.tables import Table
 from clanker.serialization.text_files import decode
 
 if TYPE_CHECKING:
-    from clanker.inference.generation import Generation, Request
+    from clanker.inference.generation import Generation
     from clanker.inference.loading import Writer
+    from clanker.inference.request import Request
 
 
 @dataclass(frozen=True)
@@ -44,12 +45,36 @@ class PromptOptions:
     stop: tuple[str, ...] | None = option(
         "End a sample before this text. Repeatable.", Lines(), multiple=True, metavar="TEXT"
     )
-    infill: bool | None = flag("Fill the prompt's gaps instead: <|mask:8|> is eight tokens.")
+    infill: bool | None = flag(
+        "Fill the prompt's gaps instead: <|mask:8|> is eight tokens, and <|mask:1-8|> up to eight."
+    )
+    rewrite: tuple[str, ...] | None = option(
+        "Write these words of the prompt again instead. Repeatable.",
+        Lines(),
+        multiple=True,
+        metavar="WORDS",
+    )
+    rewrite_worst: int | None = option(
+        "Write so many of the prompt's least likely words again instead.", COUNT
+    )
     max_new_tokens: int = option("Maximum tokens to generate.", COUNT, default=DEFAULT_NEW_TOKENS)
     samples: int = option("Samples for each prompt.", COUNT, default=1)
     context: int | None = option(
         "The context length, in tokens.", COUNT, if_unset="what it was trained for"
     )
+
+    @property
+    def fills(self) -> bool:
+        return bool(self.infill or self.rewrite or self.rewrite_worst)
+
+    def check(self) -> None:
+        ways = ("infill", "rewrite", "rewrite_worst", "chat")
+        if len(chosen := [flag_name(name) for name in ways if getattr(self, name)]) > 1:
+            raise UsageError(f"{chosen[0]} excludes {chosen[1]}. Give one.")
+        if self.fills and self.stop:
+            raise UsageError(f"{chosen[0]} gives the whole text, so it excludes --stop.")
+        if self.template_arg and not self.chat:
+            raise UsageError("--template-arg needs --chat.")
 
 
 @command_of(
@@ -69,13 +94,10 @@ def command(
     device: DeviceOptions,
     output: OutputOptions,
 ) -> None:
-    """Generate text, or fill gaps. MODEL is a run, a checkpoint, an export or a Hub id."""
+    """Generate text, fill gaps or edit. MODEL is a run, a checkpoint, an export or a Hub id."""
     from clanker.model_loading.files import open_model
 
-    if options.infill and (options.chat or options.stop):
-        raise UsageError("--infill keeps a text's length, so it excludes --chat and --stop.")
-    if options.template_arg and not options.chat:
-        raise UsageError("--template-arg needs --chat.")
+    options.check()
     files, prompts = open_model(name).with_parent_at(parent.parent), read_prompts(options)
 
     from clanker.inference.loading import load_writer
@@ -100,8 +122,14 @@ def command(
 
 
 def _request(model: "Writer", prompt: str, number: int, options: PromptOptions) -> "Request":
+    from clanker.inference.filling import doubted, filled, rewritten
+
     if options.infill:
-        return model.template(prompt, number)
+        return filled(model, prompt, number)
+    if options.rewrite:
+        return rewritten(model, prompt, options.rewrite, number)
+    if options.rewrite_worst:
+        return doubted(model, prompt, options.rewrite_worst, number)
     limits = (options.max_new_tokens, number, options.stop or ())
     if options.chat:
         return model.answer([{"role": "user", "content": prompt}], *limits)
@@ -111,7 +139,7 @@ def _request(model: "Writer", prompt: str, number: int, options: PromptOptions) 
 def _record(prompt: str, generation: "Generation", options: PromptOptions) -> Table:
     """With --chat it holds the conversation too, so that prep can read it as one."""
     record: Table = {"prompt": prompt, "text": prompt + generation.text}
-    if options.infill:
+    if options.fills:
         record["text"] = generation.whole_text
     elif options.chat:
         turns = {"user": prompt, "assistant": generation.text}

@@ -23,7 +23,7 @@ def command(
     parent: ParentOptions,
     device: DeviceOptions,
 ) -> None:
-    """Serve a model with OpenAI's protocol. The sampling options are the requests' defaults."""
+    """Serve a model with OpenAI's protocol, and a page. The sampling options are defaults."""
     from clanker.export.engines import refuse_to_serve_drafter
     from clanker.model_loading.files import open_model
 
@@ -36,4 +36,8 @@ def command(
         from clanker.serving.service import Service
 
         model = LoadedModel(files, device.device, device.compiled)
-        server.serve(Service(model, sampling, capacity), listener, options.api_key)
+        service, address = Service(model, sampling, capacity), server.address_of(listener)
+        print(
+            f"Serving {service.name} at {address}/v1 and, for a browser, at {address}/", flush=True
+        )
+        server.serve(service, listener, options)

@@ -17,7 +17,15 @@ from typing import Any
 
 from clanker.data.chat_format import ChatFormat
 from clanker.data.chat_template import render_template
-from clanker.data.messages import REASONING_KEYS, THOUGHT, Conversation, Message, is_learned
+from clanker.data.messages import (
+    END_THINK,
+    REASONING_KEYS,
+    THINK,
+    THOUGHT,
+    Conversation,
+    Message,
+    is_learned,
+)
 from clanker.data.tokenizer import whole_characters
 from clanker.errors import UsageError
 
@@ -25,7 +33,6 @@ _SECRET = secrets.token_hex(6)
 _PLACEHOLDER = re.compile(rf"\[{_SECRET}:\d+\]")
 _BREAK = f"({_SECRET}:break)"  # inside a marker that a message spells, while the template runs
 _BEGIN, _END = f"({_SECRET}:begin)", f"({_SECRET}:end)"  # around an answer, to find it again
-_THINK, _END_THINK = "<think>", "</think>"
 _REASONING = REASONING_KEYS[0]
 _FEW_ANSWERS = 8  # rendering each turn apart takes time in the square of their number
 _MOST_RENDERED_CHARS = 200_000_000  # over all the turns of one conversation
@@ -105,7 +112,7 @@ class ChatText:
             if _REASONING in message and not mentions(_REASONING):
                 message |= dict.fromkeys(REASONING_KEYS, message[_REASONING])
             if message["role"] == "assistant":  # it writes these itself, special or not
-                for tag in (_THINK, _END_THINK):
+                for tag in (THINK, END_THINK):
                     message["content"] = message["content"].replace(_BREAK.join(tag), tag)
             messages.append(message)
         tools, arguments = self._as_text([conversation.tools, conversation.arguments])
@@ -140,7 +147,7 @@ class ChatText:
         asked = _last_line(before[-1]["content"].replace(_BREAK, "")) if before else ""
         if asked in prompt and asked not in prompt[:start]:
             raise UsageError("The chat template rewrites a prompt once it has an answer.")
-        if _END_THINK in prompt[start:] and _END_THINK in text[start:]:
+        if END_THINK in prompt[start:] and END_THINK in text[start:]:
             raise UsageError(
                 "An answer has reasoning, and the chat template's prompt leaves no room for any, "
                 "as with enable_thinking=false."
@@ -157,7 +164,7 @@ class ChatText:
         """For plain turns that the template leaves alone, as a few of them show."""
         if any(_REASONING in each or "tool_calls" in each for each in chat.messages):
             return None
-        if any(_END_THINK in each["content"] for each in chat.messages):
+        if any(END_THINK in each["content"] for each in chat.messages):
             return None
         said = [number for number, each in enumerate(chat.messages) if each["role"] == "assistant"]
         try:

@@ -15,6 +15,7 @@ Message = dict[str, Any]
 Tool = dict[str, Any]
 ROLES = ("system", "developer", "user", "assistant", "tool")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # the first is ours
+THINK, END_THINK = "<think>", "</think>"
 THOUGHT = re.compile(r"<think>(.*?)</think>", re.DOTALL)  # reasoning within a content
 
 

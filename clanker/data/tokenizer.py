@@ -1,6 +1,6 @@
 """The tokenizer of a data folder or a checkpoint.
 
-Text stays text: whatever it spells, it never encodes to end-of-text, mask or another control id.
+Text stays text: whatever it spells, `encode` never turns it into a control id, such as the mask.
 """
 
 import json
@@ -21,6 +21,9 @@ MASK_TOKEN = "<|mask|>"
 # A tokenizer from elsewhere keeps its own spelling. The first one found is used.
 EOT_SPELLINGS = (EOT_TOKEN, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 MASK_SPELLINGS = (MASK_TOKEN, "<mask>", "[MASK]")
+
+_SLICE_CHARACTERS = 8192
+_TOKENS_OF_A_CUT = 16  # at most, that cutting a text adds
 
 BYTE_FALLBACK = re.compile(r"<0x[0-9A-F]{2}>")
 
@@ -70,6 +73,33 @@ class Tokenizer:
         """No start token or end-of-text is added. Half a surrogate pair is read as U+FFFD."""
         text = whole_characters(text)
         return self.spell_out(self._backend.encode(text, add_special_tokens=False).ids)
+
+    def encode_with_markers(self, text: str) -> list[int]:
+        """As `encode`, but a special token that the text spells is that token, unless the mask."""
+        (encoding,) = self._with_markers.encode_batch_fast(
+            [whole_characters(text)], add_special_tokens=False
+        )
+        spelled = self.encode(self.decode([self.mask_id]))
+        return [
+            each for id_ in encoding.ids for each in (spelled if id_ == self.mask_id else [id_])
+        ]
+
+    @cached_property
+    def _with_markers(self) -> tokenizers.Tokenizer:
+        backend = self.copy_backend()
+        backend.encode_special_tokens = False
+        return backend
+
+    def exceeds(self, text: str, most_tokens: int) -> bool:
+        """Whether a text is clearly longer than that, told without encoding all of a long one."""
+        count = 0
+        for start in range(0, len(text), _SLICE_CHARACTERS):
+            piece = whole_characters(text[start : start + _SLICE_CHARACTERS])
+            (encoding,) = self._with_markers.encode_batch_fast([piece], add_special_tokens=False)
+            count += len(encoding) - _TOKENS_OF_A_CUT
+            if count > most_tokens:
+                return True
+        return False
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)

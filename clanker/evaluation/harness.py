@@ -11,9 +11,9 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from clanker.data.rows import Rows
 from clanker.evaluation.bound import eval_set_for
 from clanker.evaluation.continuations import score_answers
-from clanker.inference.generation import Request
 from clanker.inference.loaded_model import LoadedModel
 from clanker.inference.options import SamplingOptions
+from clanker.inference.request import Request
 
 _ROLLING_DRAWS = 16
 

@@ -12,8 +12,9 @@ from clanker.devices.kernel_choice import inference_kernels
 from clanker.devices.probe import inference_device
 from clanker.errors import UsageError
 from clanker.export.engines import best_drafts
-from clanker.inference.generation import Generation, Request, initial_state, sampling_for
+from clanker.inference.generation import Generation, initial_state, sampling_for
 from clanker.inference.options import SamplingOptions
+from clanker.inference.request import Request
 from clanker.inference.stock_decoding import decode_with_stock
 from clanker.inference.text_model import TextModel
 from clanker.model import Answer, Decoder, Decoding, Prefill, Sampling
@@ -45,9 +46,6 @@ class DraftedModel(TextModel):
         if context is not None:
             raise UsageError("A drafter's parent sees the whole text, so --context does not apply.")
         return self
-
-    def template(self, text: str, number: int = 0) -> Request:
-        raise UsageError("A drafter cannot fill gaps: its parent never sees the text after one.")
 
     def sampling(self, options: SamplingOptions) -> Sampling:
         return sampling_for(self.kind, self.device, options)

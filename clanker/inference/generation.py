@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -11,38 +11,28 @@ import torch
 from clanker.data.tokenizer import Tokenizer
 from clanker.errors import UsageError
 from clanker.inference.options import DEFAULT_TEMPERATURE, DEFAULT_TOP_P, SamplingOptions
-from clanker.model import Answer, Decoder, Decoding, Objective, Runner, Sampling, Task
+from clanker.inference.request import Lengths, Request, length_of
+from clanker.model import (
+    Answer,
+    Decoder,
+    Decoding,
+    Objective,
+    OpenGap,
+    Runner,
+    Sampling,
+    Task,
+    choose_lengths,
+    open_least_likely,
+)
 from clanker.recipe.objectives import Kind
 from clanker.serialization.hashes import derive_seed
 
 _PROMPT_TAIL = 8  # tokens that are decoded with the new ones, whose spelling may depend on them
 _HOLE = "░"
-
-
-@dataclass(frozen=True)
-class Healing:
-    """Token healing: a prompt's trailing spaces are left to the first new token."""
-
-    text: str
-    ruled_out: frozenset[int]  # the ids that do not begin with them
-
-
-@dataclass(frozen=True)
-class Request:
-    parts: Sequence[Sequence[int] | int]  # given ids, or the length of a gap
-    stop_ids: frozenset[int] = frozenset()  # none, for a text whose gaps are filled
-    stop_texts: tuple[str, ...] = ()
-    number: int = 0  # among the samples of one prompt; each has its own draws
-    healing: Healing | None = None
-    hidden: int = 0  # tokens before the user's own text: 1 for a start token that we added
-
-    @property
-    def length(self) -> int:
-        return sum(part if isinstance(part, int) else len(part) for part in self.parts)
-
-    @property
-    def given_tokens(self) -> int:
-        return sum(len(part) for part in self.parts if not isinstance(part, int))
+NO_GAPS = (
+    "This model cannot fill gaps: its context is causal, so it never sees the text after one. "
+    "Only a bidirectional model can, such as the default recipe's."
+)
 
 
 class Generation(Task):
@@ -51,15 +41,26 @@ class Generation(Task):
     def __init__(
         self, request: Request, state: Decoding, decoder: Decoder, tokenizer: Tokenizer
     ) -> None:
-        super().__init__(decoder, min(request.length, state.context))
         self.request, self._state, self._tokenizer = request, state, tokenizer
         self._start = self._settled()
+        super().__init__(decoder, min(request.length, state.context))
 
     @property
     def finish_reason(self) -> Literal["stop", "length"] | None:
         if self.query is not None:
             return None
-        return "stop" if self._state.has_stopped else "length"
+        chose_its_end = len(self._state.tokens) < self.request.length or self.request.doubt
+        return "stop" if self._state.has_stopped or chose_its_end else "length"
+
+    @property
+    def state(self) -> Decoding:
+        return self._state
+
+    @property
+    def is_laid_out(self) -> bool:
+        """Whether its gaps have been chosen, so that no token changes its place any more."""
+        has_doubt = self.request.doubt and self.query and not self._state.is_new.any()
+        return not (self._state.open_gaps or has_doubt)
 
     @property
     def ids(self) -> list[int]:
@@ -77,7 +78,7 @@ class Generation(Task):
 
     @property
     def new_tokens(self) -> int:
-        return len(self._state.tokens) - self.request.given_tokens
+        return int(self._state.is_new.sum())
 
     @property
     def text(self) -> str:
@@ -103,7 +104,7 @@ class Generation(Task):
     def advance(self, answer: Answer) -> None:
         before = self._settled()
         super().advance(answer)
-        if self.request.stop_texts:
+        if self.request.stop_texts and self.is_laid_out:
             for end in range(before + 1, self._settled() + 1):
                 if self._stop_in(self._new_text(end)) is not None:
                     self._state.stop_at(end)
@@ -112,8 +113,10 @@ class Generation(Task):
                     break
 
     def _settled(self) -> int:
-        place = self._state.first_open()
-        return len(self._state.tokens) if place is None else place
+        if (place := self._state.first_open()) is not None:
+            return place
+        suffix = 0 if self._state.has_stopped else self.request.suffix_tokens
+        return len(self._state.tokens) - suffix
 
     def _new_text(self, end: int) -> str:
         decode, tokens = self._tokenizer.decode, self._state.tokens
@@ -148,13 +151,17 @@ class Generator:
 
     def begin(self, request: Request, options: SamplingOptions) -> Generation:
         if not request.stop_ids and not self.kind.fills_gaps:
-            raise UsageError(
-                "This model cannot fill gaps: its context is causal, so it never sees the text "
-                "after one. Only a bidirectional model can, such as the default recipe's."
-            )
+            raise UsageError(NO_GAPS)
         state = initial_state(request, options, self.tokenizer, self.context)
-        decoder = self.objective.decoder(state, self.sampling(options))
-        return Generation(request, state, decoder, self.tokenizer)
+        sampling = replace(self.sampling(options), min_p=request.min_p)
+        return Generation(request, state, self._decoder(request, state, sampling), self.tokenizer)
+
+    def _decoder(self, request: Request, state: Decoding, sampling: Sampling) -> Decoder:
+        mask_id = self.tokenizer.mask_id
+        if doubt := request.doubt:
+            yield from open_least_likely(state, doubt.words, doubt.count, mask_id)
+        yield from choose_lengths(state, mask_id, self.tokenizer.eot_id)
+        yield from self.objective.decoder(state, sampling)
 
     def sampling(self, options: SamplingOptions) -> Sampling:
         return sampling_for(self.kind, self.runner.device, options)
@@ -165,18 +172,22 @@ def initial_state(
 ) -> Decoding:
     tokens: list[int] = []
     masked: list[bool] = []
+    open_gaps = []
     for part in request.parts:
-        ids = [tokenizer.mask_id] * part if isinstance(part, int) else part
-        tokens += ids
-        masked += [isinstance(part, int)] * len(ids)
+        if isinstance(part, Lengths):
+            open_gaps.append(OpenGap(len(tokens), part.shortest, part.longest))
+        tokens += [tokenizer.mask_id] * length_of(part) if isinstance(part, int | Lengths) else part
+        masked += [isinstance(part, int | Lengths)] * length_of(part)
     return Decoding(
         np.array(tokens, np.int64),
         np.array(masked, bool),
         torch.Generator().manual_seed(derive_seed("sample", options.seed or 0, request.number)),
         context,
-        frozenset(tokenizer.control_ids - request.stop_ids),
+        frozenset(tokenizer.control_ids - request.stop_ids - request.allowed_ids),
         request.stop_ids,
         (masked.index(True), request.healing.ruled_out) if request.healing else None,
+        request.make_shaper() if request.make_shaper else None,
+        open_gaps,
     )
 
 

@@ -1,7 +1,6 @@
 """A model in our own network, on a device."""
 
 import operator
-import re
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -12,14 +11,13 @@ from clanker.devices.decoding_check import checked_runner
 from clanker.devices.kernel_choice import inference_kernels
 from clanker.devices.probe import inference_device
 from clanker.errors import UsageError
-from clanker.inference.generation import Generator, Request
+from clanker.inference.generation import Generator
+from clanker.inference.request import Request
 from clanker.inference.text_model import TextModel
 from clanker.model import Batch, Network, Runner, Spans, is_adapter_weight
 from clanker.model_loading.files import ModelFiles
 from clanker.model_loading.loading import load_adapter, load_weights, network_config
 from clanker.recipe.objectives import NO_LANGUAGE_MODEL, objective_of
-
-GAP = re.compile(r"<\|mask(?::([1-9]\d{0,5}))?\|>")
 
 
 class LoadedModel(TextModel):
@@ -46,18 +44,6 @@ class LoadedModel(TextModel):
         learns_edges = bool(files.recipe and files.recipe.learns_edges)
         self.objective = objective_of(
             files.stage, tokenizer.mask_id, tokenizer.eot_id, learns_edges, self.start_id
-        )
-
-    def template(self, text: str, number: int = 0) -> Request:
-        pieces = GAP.split(text)
-        if len(pieces) == 1:
-            raise UsageError("The text has no gap. Mark one as <|mask:8|>, for eight tokens.")
-        parts: list[list[int] | int] = [self.start]
-        for before, length in zip(pieces[::2], pieces[1::2], strict=False):
-            # A trailing space is left to the gap's first token.
-            parts += [self.tokenizer.encode(before.removesuffix(" ")), int(length or 1)]
-        return Request(
-            [*parts, self.tokenizer.encode(pieces[-1])], number=number, hidden=len(self.start)
         )
 
     def logits(self, ids: Sequence[int]) -> torch.Tensor:

@@ -10,8 +10,8 @@ from clanker.data.chat_encoder import ChatEncoder, chat_encoder, stop_ids_of
 from clanker.data.chat_format import ChatFormat
 from clanker.data.template_arguments import template_arguments
 from clanker.errors import UsageError
-from clanker.inference.generation import Healing, Request
 from clanker.inference.options import SamplingOptions
+from clanker.inference.request import Healing, Request
 from clanker.model_loading.files import ModelFiles
 from clanker.model_loading.generation_config import sampling_in, stop_ids_in, unsupported_in
 from clanker.options import flag_name
@@ -38,17 +38,23 @@ class TextModel:
         stop: Sequence[str] = (),
         *,
         heal: bool = True,
+        markers: bool = False,
     ) -> Request:
-        """A text follows the model's start token. A prompt of ids is taken as it is."""
+        """A text follows the model's start token. A prompt of ids is taken as it is.
+
+        With `markers`, the special tokens that a text spells are read as those tokens.
+        """
         if new_tokens < 1:
             raise UsageError(f"max_new_tokens must be 1 or more, not {new_tokens}.")
         if "" in stop:
             raise UsageError("A stop text must not be empty.")
         if not isinstance(prompt, str):
             return Request((list(prompt), new_tokens), self.stop_ids, tuple(stop), number)
-        ids, healing = self._healed(prompt) if heal else (self.tokenizer.encode(prompt), None)
-        parts = (self.start + ids, new_tokens)
-        return Request(parts, self.stop_ids, tuple(stop), number, healing, len(self.start))
+        ids = (self.tokenizer.encode_with_markers if markers else self.tokenizer.encode)(prompt)
+        ids, healing = self._healed(ids) if heal and prompt.endswith(" ") else (ids, None)
+        start = [] if ids[:1] == self.start else self.start
+        parts = (start + ids, new_tokens)
+        return Request(parts, self.stop_ids, tuple(stop), number, healing, len(start))
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:
@@ -70,9 +76,9 @@ class TextModel:
             log.info("%s", message)
 
     def set_template_arguments(self, given: Mapping[str, Any] | Iterable[str] | None) -> None:
-        self.template_arguments = self._checked_arguments(given)
+        self.template_arguments = self.checked_arguments(given)
 
-    def _checked_arguments(self, given: Mapping[str, Any] | Iterable[str] | None) -> dict[str, Any]:
+    def checked_arguments(self, given: Mapping[str, Any] | Iterable[str] | None) -> dict[str, Any]:
         if not (arguments := template_arguments(given)):
             return {}
         chat = self.require_chat().format
@@ -95,7 +101,7 @@ class TextModel:
         arguments: Mapping[str, Any] | None = None,
     ) -> list[int]:
         """The conversation in the model's template, up to where the assistant's turn begins."""
-        arguments = self.template_arguments | self._checked_arguments(arguments)
+        arguments = self.template_arguments | self.checked_arguments(arguments)
         return self.require_chat().prompt(messages, tools, arguments)
 
     def require_chat(self) -> ChatEncoder:
@@ -106,22 +112,26 @@ class TextModel:
             )
         return chat_encoder(self.chat_format, self.tokenizer)
 
-    def _healed(self, prompt: str) -> tuple[list[int], Healing | None]:
+    def _healed(self, ids: list[int]) -> tuple[list[int], Healing | None]:
         """Token healing: trailing spaces are left to the next token, which begins with them."""
-        ids, decode = self.tokenizer.encode(prompt), self.tokenizer.decode
-        if not prompt.endswith(" ") or not ids:
-            return ids, None
+        decode = self.tokenizer.decode
         spaces = decode(ids)[len(decode(ids[:-1])) :]
         if not spaces or spaces.strip(" "):
             return ids, None
         if spaces not in self._healings:
-            spellings = enumerate(self._spellings)
+            spellings = enumerate(self.spellings)
             others = frozenset(id_ for id_, text in spellings if not text.startswith(spaces))
             self._healings[spaces] = Healing(spaces, others)
         return ids[:-1], self._healings[spaces]
 
     @cached_property
-    def _spellings(self) -> list[str]:
+    def text_start(self) -> Healing | None:
+        """Keeps a text from beginning with a space, unless this tokenizer gives every text one."""
+        spaced = frozenset(id_ for id_, text in enumerate(self.spellings) if text.startswith(" "))
+        return None if self.tokenizer.encode("a")[0] in spaced else Healing("", spaced)
+
+    @cached_property
+    def spellings(self) -> list[str]:
         """Each token's text after another's, since some decoders drop a text's first space."""
         word, decode = self.tokenizer.encode("a"), self.tokenizer.decode
         skipped = len(decode(word))

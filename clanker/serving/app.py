@@ -1,25 +1,33 @@
 """The HTTP routes. Whatever goes wrong, the client gets an error in OpenAI's form."""
 
 import asyncio
+import json
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from pathlib import Path
 
-from fastapi import Depends, FastAPI, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.concurrency import run_in_threadpool
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.responses import HTMLResponse, JSONResponse, StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from clanker.errors import summary_of
 from clanker.serialization.tables import Table
+from clanker.serving.errors import ApiError
 from clanker.serving.options import MAX_BODY_BYTES
-from clanker.serving.protocol import ApiError, Body
-from clanker.serving.replies import CompletionReply, event
+from clanker.serving.protocol import Body
+from clanker.serving.replies import Reply, event
 from clanker.serving.service import Service
 
-Prepare = Callable[[bytes, Callable[[], None]], tuple[Body, CompletionReply]]
+_PAGE_POLICY = (
+    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; "
+    "connect-src 'self'; frame-ancestors 'none'"
+)
+
+Prepare = Callable[[bytes, Callable[[], None]], tuple[Body, Reply]]
 
 
 def make_app(service: Service, api_key: str | None) -> FastAPI:
@@ -34,7 +42,8 @@ def make_app(service: Service, api_key: str | None) -> FastAPI:
         yield
         service.scheduler.close()
 
-    app = FastAPI(openapi_url=None, dependencies=[Depends(check_key)], lifespan=lifespan)
+    app = FastAPI(openapi_url=None, lifespan=lifespan)
+    api = APIRouter(dependencies=[Depends(check_key)])
     for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error_response)
     card = {
@@ -43,28 +52,45 @@ def make_app(service: Service, api_key: str | None) -> FastAPI:
         "created": int(time.time()),
         "owned_by": "clanker",
         "max_model_len": service.context,
+        **service.abilities(),
     }
+    page = Path(__file__).with_name("page.html").read_bytes()
 
-    @app.get("/health")
+    @app.get("/")
+    async def show_page() -> Response:
+        """It holds no secret, and asks for the key itself."""
+        return HTMLResponse(page, headers={"Content-Security-Policy": _PAGE_POLICY})
+
+    @api.get("/health")
     async def health() -> Table:
         return service.scheduler.load()
 
-    @app.get("/v1/models")
+    @api.get("/v1/models")
     async def models() -> Table:
         return {"object": "list", "data": [card]}
 
-    @app.get("/v1/models/{_name:path}")
+    @api.get("/v1/models/{_name:path}")
     async def model(_name: str) -> Table:
         return card
 
-    @app.post("/v1/completions")
+    @api.post("/v1/completions")
     async def completions(request: Request) -> Response:
         return await _respond(request, service, service.complete)
 
-    @app.post("/v1/chat/completions")
+    @api.post("/v1/chat/completions")
     async def chat_completions(request: Request) -> Response:
         return await _respond(request, service, service.chat)
 
+    @api.post("/v1/responses")
+    @api.post("/v1/embeddings")
+    async def not_ours(request: Request) -> Response:
+        message = (
+            "This server has neither the Responses API nor embeddings. Use Chat Completions, at "
+            "/v1/chat/completions, and for embeddings a model that was trained for them."
+        )
+        raise ApiError(404, message, code="unsupported_endpoint")
+
+    app.include_router(api)
     return app
 
 
@@ -125,16 +151,19 @@ async def _respond(request: Request, service: Service, prepare: Prepare) -> Resp
             watcher.cancel()
 
     if body.stream:
-        with_usage = bool(body.stream_options and body.stream_options.include_usage)
-        events = _events(reply, passes(), with_usage)
+        events = _events(reply, passes(), body.streams("include_usage"))
         return StreamingResponse(events, media_type="text/event-stream")
     async for _ in passes():
         pass
-    return JSONResponse(reply.whole())
+    return Response(await run_in_threadpool(_encoded, reply), media_type="application/json")
+
+
+def _encoded(reply: Reply) -> str:
+    return json.dumps(reply.whole())
 
 
 async def _events(
-    reply: CompletionReply, passes: AsyncIterator[None], with_usage: bool
+    reply: Reply, passes: AsyncIterator[None], with_usage: bool
 ) -> AsyncIterator[str]:
     try:
         async for _ in passes:

@@ -1,14 +1,29 @@
 """The options of `clanker serve`, and the server's limits."""
 
 import ipaddress
+import re
 from dataclasses import dataclass
 
 from clanker.errors import UsageError
-from clanker.options import COUNT, WholeNumber, option
+from clanker.options import COUNT, FiniteRange, Lines, WholeNumber, option
 
 MAX_BODY_BYTES = 2**21
 MAX_NEW_TOKENS = 4096
 MAX_CHOICES = 64  # in one request: its prompts times `n`
+MAX_BLOCK_LEN = 256
+MAX_GAPS = 64
+MAX_PARAMETERS = 128
+MAX_ITEMS = 2048  # in a parameter, such as the messages
+MAX_VALUES = 50_000  # in all parameters but the prompt, at any depth
+
+_ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[\w.:\[\]-]+")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 @dataclass(frozen=True)
@@ -23,12 +38,28 @@ class ListenOptions:
         hide_input=True,
     )
 
+    allow_origin: tuple[str, ...] | None = option(
+        "Also answer web pages from this origin, and requests to its host. Repeatable; * is all.",
+        Lines(),
+        multiple=True,
+        metavar="URL",
+    )
+    grace_seconds: float = option(
+        "How long replies under way may go on after a signal.", FiniteRange(min=0), default=5.0
+    )
+
+    @property
+    def origins(self) -> list[str]:
+        return [origin.strip().lower().removesuffix("/") for origin in self.allow_origin or ()]
+
     def check(self) -> None:
-        try:
-            is_loopback = ipaddress.ip_address(self.host).is_loopback
-        except ValueError:
-            is_loopback = self.host == "localhost"
-        if not is_loopback and not self.api_key:
+        for origin in self.origins:
+            if not _ORIGIN.fullmatch(origin):
+                raise UsageError(
+                    f"--allow-origin takes an address with no path, such as "
+                    f"http://localhost:3000, and not {origin}."
+                )
+        if not is_loopback(self.host) and not self.api_key:
             raise UsageError(
                 f"--host {self.host} can be reached from other machines, so it needs a key. Set "
                 "CLANKER_API_KEY, or give --api-key."

@@ -3,24 +3,28 @@
 import json
 import time
 import uuid
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 
 from clanker.serialization.tables import Table
+from clanker.serving.answers import AnswerReader, Parts
 from clanker.serving.scheduler import Choice
 
 
-class CompletionReply:
-    id_prefix, kind, chunk_kind = "cmpl", "text_completion", "text_completion"
+class Reply(ABC):
+    id_prefix: str
+    kind: str
+    chunk_kind: str
 
-    def __init__(self, model: str, choices: Sequence[Choice], echoes: Sequence[str]) -> None:
-        """`echoes` holds what each choice's text begins with."""
-        self.choices, self._echoes = choices, echoes
+    def __init__(self, model: str, choices: Sequence[Choice]) -> None:
+        self.choices = choices
         self._head = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "created": int(time.time()),
             "model": model,
         }
-        self._sent: dict[int, int | None] = dict.fromkeys(range(len(choices)))  # characters
+        self._sent: dict[int, Parts | None] = dict.fromkeys(range(len(choices)))
+        self._frames_sent = [0] * len(choices)
 
     @property
     def is_finished(self) -> bool:
@@ -30,37 +34,47 @@ class CompletionReply:
         return all(choice.finish_reason is not None for choice in self.choices)
 
     def whole(self) -> Table:
-        choices = [
-            self._entry(index, self._whole_text(echo + choice.text), choice.finish_reason)
-            for index, (choice, echo) in enumerate(zip(self.choices, self._echoes, strict=True))
-        ]
-        return {**self._head, "object": self.kind, "choices": choices, "usage": self._usage()}
+        entries = []
+        for index, choice in enumerate(self.choices):
+            parts = self._parts(index, is_whole=True)
+            entries.append(self._entry(index, self._whole(parts), _reason(choice, parts)))
+        return {**self._head, "object": self.kind, "choices": entries, "usage": self._usage()}
 
     def new_events(self) -> Iterator[str]:
         """What the choices have gained since the last call."""
         for index, sent in list(self._sent.items()):
             choice = self.choices[index]
-            reason, text = choice.finish_reason, self._echoes[index] + choice.text  # in this order
-            if new_text := text[sent:]:
-                self._sent[index] = len(text)
-                yield self._chunk(
-                    [self._entry(index, self._new_text(new_text, sent is None), None)]
-                )
-            if reason is not None:
-                part = self._new_text("", self._sent.pop(index) is None)
-                yield self._chunk([self._entry(index, part, reason)])
+            is_whole = choice.finish_reason is not None  # read before its text, which may yet grow
+            parts, old = self._parts(index, is_whole), sent or Parts()
+            reasoning, content = (
+                parts.reasoning[len(old.reasoning) :],
+                parts.content[len(old.content) :],
+            )
+            frames = choice.trace.frames[self._frames_sent[index] :] if choice.trace else []
+            if reasoning or content or parts.calls or frames:
+                self._sent[index] = parts
+                self._frames_sent[index] += len(frames)
+                new = self._new(Parts(reasoning, content, parts.calls), sent is None)
+                denoising = {"denoising": frames} if frames else {}
+                yield self._chunk([self._entry(index, new | denoising, None)])
+            if is_whole:
+                last = self._new(Parts(), self._sent.pop(index) is None)
+                yield self._chunk([self._entry(index, last, _reason(choice, parts))])
 
     def usage_event(self) -> str:
         return self._chunk([], usage=self._usage())
 
-    def _whole_text(self, text: str) -> Table:
-        return {"text": text}
+    @abstractmethod
+    def _parts(self, index: int, is_whole: bool) -> Parts: ...
 
-    def _new_text(self, text: str, is_first: bool) -> Table:
-        return {"text": text}
+    @abstractmethod
+    def _whole(self, parts: Parts) -> Table: ...
+
+    @abstractmethod
+    def _new(self, parts: Parts, is_first: bool) -> Table: ...
 
     def _entry(self, index: int, text: Table, reason: str | None) -> Table:
-        logprobs = self.choices[index].logprobs
+        logprobs = self.choices[index].logprobs if reason else None
         return {"index": index, **text, "logprobs": logprobs, "finish_reason": reason}
 
     def _chunk(self, choices: list[Table], **more: Table) -> str:
@@ -72,14 +86,52 @@ class CompletionReply:
         return {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
 
 
-class ChatReply(CompletionReply):
+class CompletionReply(Reply):
+    id_prefix, kind, chunk_kind = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, model: str, choices: Sequence[Choice], echoes: Sequence[str]) -> None:
+        """`echoes` holds what each choice's text begins with."""
+        super().__init__(model, choices)
+        self._echoes = echoes
+
+    def _parts(self, index: int, is_whole: bool) -> Parts:
+        return Parts(content=self._echoes[index] + self.choices[index].text)
+
+    def _whole(self, parts: Parts) -> Table:
+        return {"text": parts.content}
+
+    def _new(self, parts: Parts, is_first: bool) -> Table:
+        return {"text": parts.content}
+
+
+class ChatReply(Reply):
     id_prefix, kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def _whole_text(self, text: str) -> Table:
-        return {"message": {"role": "assistant", "content": text}}
+    def __init__(self, model: str, choices: Sequence[Choice], reader: AnswerReader) -> None:
+        super().__init__(model, choices)
+        self._reader = reader
 
-    def _new_text(self, text: str, is_first: bool) -> Table:
-        return {"delta": {"role": "assistant", "content": text} if is_first else {"content": text}}
+    def _parts(self, index: int, is_whole: bool) -> Parts:
+        return self._reader.parts(self.choices[index].text, is_whole)
+
+    def _whole(self, parts: Parts) -> Table:
+        content = parts.content or (None if parts.calls else "")
+        more = {"reasoning_content": parts.reasoning, "tool_calls": parts.calls}
+        return {"message": {"role": "assistant", "content": content, **_given(more)}}
+
+    def _new(self, parts: Parts, is_first: bool) -> Table:
+        calls = [{"index": index, **call} for index, call in enumerate(parts.calls)]
+        role = "assistant" if is_first else None
+        more = {"role": role, "reasoning_content": parts.reasoning, "tool_calls": calls}
+        return {"delta": {"content": parts.content, **_given(more)}}
+
+
+def _given(table: Table) -> Table:
+    return {key: value for key, value in table.items() if value}
+
+
+def _reason(choice: Choice, parts: Parts) -> str | None:
+    return "tool_calls" if parts.calls else choice.finish_reason
 
 
 def event(table: Table) -> str:

@@ -11,10 +11,13 @@ from dataclasses import dataclass
 
 from clanker.console.log import log
 from clanker.errors import summary_of
-from clanker.inference.generation import Generation, Generator, Request
+from clanker.inference.generation import Generation, Generator
 from clanker.inference.options import SamplingOptions
+from clanker.inference.request import Request
 from clanker.serialization.tables import Table
-from clanker.serving.protocol import ApiError
+from clanker.serving.denoising import Trace
+from clanker.serving.errors import ApiError, shutting_down
+from clanker.serving.shaping import RequestShaper
 
 
 @dataclass(eq=False)
@@ -25,6 +28,7 @@ class Choice:
     options: SamplingOptions
     notify: Callable[[], None]
     score: Callable[[Generation], Table] | None = None  # for its log-probabilities
+    trace: Trace | None = None
     is_cancelled: bool = False
     text: str = ""
     new_tokens: int = 0
@@ -39,6 +43,7 @@ class Scheduler:
         self._max_active, self._max_waiting = max_active, max_waiting
         self._waiting: deque[Choice] = deque()
         self._active: dict[Choice, Generation] = {}
+        self._batch: list[Choice] = []  # the active ones, and those that are joining them
         self._changed = threading.Condition()
         self._is_closed = False
         self._thread = threading.Thread(target=self._work, name="decoding", daemon=True)
@@ -47,6 +52,8 @@ class Scheduler:
     def submit(self, choices: Sequence[Choice]) -> None:
         """All of them, or none."""
         with self._changed:
+            if self._is_closed:
+                raise shutting_down()
             if len(choices) > self._max_waiting:
                 raise ApiError(400, f"A request may ask for {self._max_waiting} choices.", "n")
             if len(self._waiting) + len(choices) > self._max_waiting:
@@ -64,10 +71,18 @@ class Scheduler:
     def load(self) -> Table:
         return {"active": len(self._active), "waiting": len(self._waiting)}
 
-    def close(self) -> None:
+    def abandon(self) -> None:
+        """End every unfinished choice with an error, without waiting for the pass under way."""
         with self._changed:
             self._is_closed = True
+            for choice in [*self._batch, *self._waiting]:
+                if choice.finish_reason is None:
+                    choice.error = shutting_down()
+                    choice.notify()
             self._changed.notify()
+
+    def close(self) -> None:
+        self.abandon()
         self._thread.join()
 
     def _work(self) -> None:
@@ -98,7 +113,7 @@ class Scheduler:
             self._changed.wait_for(lambda: self._active or self._waiting or self._is_closed)
             if self._is_closed:
                 return None
-            batch = list(self._active)
+            batch = self._batch = list(self._active)
             while self._waiting and (not batch or self._fits([*batch, self._waiting[0]])):
                 batch.append(self._waiting.popleft())
             return batch[len(self._active) :]
@@ -110,8 +125,18 @@ class Scheduler:
     def _step(self) -> None:
         self._generator.runner.step(list(self._active.values()))
         for choice, generation in self._active.items():
-            choice.text = generation.text
-            if generation.finish_reason is not None:
+            is_done = generation.finish_reason is not None
+            if choice.request.stop_ids or choice.request.suffix_tokens:
+                choice.text = generation.text
+            elif is_done:  # its gaps are filled
+                choice.text = generation.whole_text
+            if choice.trace is not None:
+                choice.trace.record(generation)
+            if is_done:
+                shaper = generation.state.shaper
+                if isinstance(shaper, RequestShaper) and shaper.matcher and shaper.matcher.error:
+                    message = f"The answer could not be held to its schema: {shaper.matcher.error}"
+                    choice.error = ApiError(400, message, "response_format")
                 choice.new_tokens = generation.new_tokens
                 try:
                     choice.logprobs = choice.score(generation) if choice.score else None

@@ -15,8 +15,9 @@ from clanker.data.tokenizer import Tokenizer
 from clanker.errors import summary_of
 from clanker.evaluation.bound import EvalSet
 from clanker.evaluation.general_text import PASSAGES
-from clanker.inference.generation import Generator, Request
+from clanker.inference.generation import Generator
 from clanker.inference.options import SamplingOptions
+from clanker.inference.request import Request
 from clanker.model import Objective
 from clanker.recipe.objectives import objective_of
 from clanker.recipe.schema import Recipe, Stage

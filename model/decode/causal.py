@@ -69,8 +69,11 @@ class _Window:
             return self._next_token_query(place, tokens)
         nodes = max((width - len(tokens) + 1) // per_node, 1)
         tree = lay_out(tokens, guesses[: nodes - 1], masks)
-        depths = tree.layout.offsets[tree.indexes] - (len(tokens) - 1)
-        draws = [self._draw(*each) for each in zip(tree.indexes, place + depths, strict=True)]
+        paths: list[tuple[int, ...]] = [()]  # the guesses that lead to each node
+        for guess in guesses[: nodes - 1]:
+            paths.append((*paths[guess.parent], guess.token))
+        pairs = zip(tree.indexes, paths, strict=True)
+        draws = [self._draw(index, place + len(path), path) for index, path in pairs]
         drafts = [index + 1 + at for index in tree.indexes for at in range(len(masks))]
         start, banned = self.cached, self._state.banned
         return Query(tree.tokens, start, start, tree.layout, self._sampling, draws, drafts, banned)
@@ -79,10 +82,11 @@ class _Window:
         layout, draws = Layout.causal(len(tokens)), [self._draw(len(tokens) - 1, place)]
         return Query(tokens, self.cached, self.cached, layout, self._sampling, draws)
 
-    def _draw(self, index: int, place: int) -> Draw:
+    def _draw(self, index: int, place: int, guessed: Sequence[int] = ()) -> Draw:
         if place not in self._uniforms:
             (self._uniforms[place],) = self._state.uniforms_for_draws(1, self._sampling)
-        return Draw(index, self._uniforms[place], self._state.banned_at(place))
+        banned, shaping = self._state.banned_at(place), self._state.shaping(guessed)
+        return Draw(index, self._uniforms[place], banned, shaping)
 
 
 def causal_decoder(state: Decoding, sampling: Sampling, eot_id: int) -> Decoder:

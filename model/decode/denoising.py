@@ -20,9 +20,9 @@ def fill_block(state: Decoding, sampling: Sampling, block: slice, ask: Ask) -> D
         if len(places):
             may_stop = not (sampling.starts_with_text and state.masked.all())
             also_banned = frozenset() if may_stop else state.stop_ids
-            uniforms = state.uniforms_for_draws(len(places), sampling)
+            uniforms, shaping = state.uniforms_for_draws(len(places), sampling), state.shaping()
             draws = [
-                Draw(place - block.start, uniform, state.banned_at(place) | also_banned)
+                Draw(place - block.start, uniform, state.banned_at(place) | also_banned, shaping)
                 for place, uniform in zip(places, uniforms, strict=True)
             ]
             answer = yield from ask(draws)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..batch import to_device
-from .sequence import Sampling
+from .sequence import Sampling, Shaping
 
 CANDIDATES = 4  # that a draft gives for each place
 
@@ -27,18 +27,26 @@ def method_for(samplings: Iterable[Sampling]) -> Method:
     return "sampled" if sampled else "greedy"
 
 
-def settings_of(sampling: Sampling, vocab_size: int) -> tuple[float, int, float]:
-    """The temperature, which is 0 for greedy decoding, top-k and top-p."""
+def settings_of(sampling: Sampling, vocab_size: int) -> tuple[float, int, float, float]:
+    """The temperature, which is 0 for greedy decoding, top-k, top-p and min-p."""
     top_k = min(sampling.top_k or vocab_size, vocab_size)
-    return 0.0 if sampling.is_greedy else sampling.temperature, top_k, sampling.top_p
+    return (
+        0.0 if sampling.is_greedy else sampling.temperature,
+        top_k,
+        sampling.top_p,
+        sampling.min_p,
+    )
 
 
-def draw(logits: Tensor, settings: Tensor, method: Method) -> tuple[Tensor, Tensor]:
+def draw(
+    logits: Tensor, settings: Tensor, method: Method, forced: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """A token for each row of `logits`, and the probability that the model itself gives it.
 
-    `settings` is [rows, 4] in float64: the random number, and then those of `settings_of`.
+    `settings` is [rows, 5] in float64: the random number, and then those of `settings_of`. A row
+    whose entry of `forced` is a token takes that.
     """
-    uniform, temperature, top_k, top_p = settings.split(1, dim=1)
+    uniform, temperature, top_k, top_p, min_p = settings.split(1, dim=1)
     highest, tokens = logits.max(dim=1, keepdim=True)
     logits = logits - highest
     if method != "greedy":
@@ -46,10 +54,13 @@ def draw(logits: Tensor, settings: Tensor, method: Method) -> tuple[Tensor, Tens
         weights = (logits / temperature.masked_fill(is_greedy, 1).to(logits.dtype)).exp()
         weights = weights.nan_to_num(0)  # a banned token, at a temperature that overflows
         if method == "truncated":
-            weights = weights * (weights >= _least_kept(weights, top_k.long(), top_p))
+            least = _least_kept(weights, top_k.long(), top_p)
+            weights = weights * (weights >= least.maximum(min_p.to(least.dtype)))
         totals = weights.cumsum(dim=1, dtype=torch.float64)
         drawn = torch.searchsorted(totals, uniform * totals[:, -1:], right=True)
         tokens = tokens.where(is_greedy, drawn.clamp(max=logits.shape[1] - 1))
+    if forced is not None:
+        tokens = tokens.where(forced[:, None] < 0, forced[:, None])
     return tokens[:, 0], logits.gather(1, tokens)[:, 0].exp() / logits.exp().sum(dim=1)
 
 
@@ -83,3 +94,25 @@ class Bans:
             self.table[row].index_fill_(0, ids, True)
             self._rows[banned] = row
         return self._rows[banned]
+
+
+class Shapings:
+    """One pass's shapings, as rows of a table on the device. Row 0 changes nothing."""
+
+    def __init__(self, vocab_size: int, device: torch.device) -> None:
+        self.table = torch.zeros(1, 2, vocab_size, device=device)  # the biases, and the penalties
+        self.table[0, 1] = 1
+
+    def load(self, shapings: Iterable[Shaping | None]) -> dict[Shaping | None, int]:
+        """Returns each one's row. The table stays where it is, unless it has to grow."""
+        distinct = list(dict.fromkeys(filter(None, shapings)))
+        if distinct:
+            if len(distinct) >= len(self.table):
+                self.table = self.table[:1].repeat(2 * len(distinct), 1, 1)
+            rows = torch.from_numpy(np.array([(each.bias, each.penalty) for each in distinct]))
+            self.table[1 : 1 + len(rows)] = to_device(rows, self.table.device)
+        return {None: 0} | {each: row for row, each in enumerate(distinct, start=1)}
+
+    def apply(self, logits: Tensor, rows: Tensor) -> Tensor:
+        bias, penalty = self.table[rows].to(logits.dtype).unbind(1)
+        return torch.where(logits > 0, logits / penalty, logits * penalty) + bias

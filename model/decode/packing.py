@@ -6,7 +6,7 @@ which holds every id and index exactly.
 
 import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .cache import bucket, column_bucket
-from .draw import CANDIDATES, Bans, Method, method_for, settings_of
+from .draw import CANDIDATES, Bans, Method, Shapings, method_for, settings_of
 from .queries import Answer, Query
 
 Queries = Mapping[int, Query]  # by their rows of the cache
@@ -25,8 +25,8 @@ class Inputs(NamedTuple):
 
     tokens: Tensor  # [6, rows, width]: id, position, column, seen from, seen until, is noisy
     cached: Tensor  # [rows]
-    wanted: Tensor  # [2, draws + drafts]: the index among all tokens, and the row of the bans
-    settings: Tensor  # [draws, 4], as `draw` takes them
+    wanted: Tensor  # [4, draws + drafts]: token's index, row of bans, of shapings, forced token
+    settings: Tensor  # [draws, 5], as `draw` takes them
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ class Shape:
     drafts: int
     method: Method
     has_noise: bool
+    is_shaped: bool = False
 
     @classmethod
     def of(cls, queries: Queries) -> "Shape":
@@ -52,6 +53,7 @@ class Shape:
             drafts=sum(len(query.drafts) for query in each),
             method=method_for(query.sampling for query in each),
             has_noise=any(query.layout.is_noisy.any() for query in each),
+            is_shaped=any(draw.shaping for query in each for draw in query.draws),
         )
 
     def padded(self) -> "Shape":
@@ -62,13 +64,20 @@ class Shape:
             """The head's cost is in reading its weights, until it has many rows."""
             return min(max(1 << (count - 1).bit_length(), rows), rows * width) if count else 0
 
-        counts = wanted(self.draws), wanted(self.drafts)
-        return Shape(rows, width, column_bucket(self.columns), *counts, self.method, self.has_noise)
+        columns = column_bucket(self.columns)
+        return replace(
+            self,
+            rows=rows,
+            width=width,
+            columns=columns,
+            draws=wanted(self.draws),
+            drafts=wanted(self.drafts),
+        )
 
     @property
     def input_sizes(self) -> list[tuple[int, ...]]:
         wanted = self.draws + self.drafts
-        return [(6, self.rows, self.width), (self.rows,), (2, wanted), (self.draws, 4)]
+        return [(6, self.rows, self.width), (self.rows,), (4, wanted), (self.draws, 5)]
 
     def inputs(self, packed: Tensor) -> Inputs:
         parts = packed.split([int(np.prod(size)) for size in self.input_sizes])
@@ -80,10 +89,11 @@ def extent(query: Query) -> int:
     return max(query.cached, query.start + len(query.tokens))
 
 
-def pack(queries: Queries, shape: Shape, bans: Bans) -> Tensor:
+def pack(queries: Queries, shape: Shape, bans: Bans, shapings: Shapings) -> Tensor:
     tokens, cached, wanted, settings = arrays = [np.zeros(size) for size in shape.input_sizes]
     tokens[4] = shape.width  # padding is written to column 0, and is seen by padding
-    settings[:, 2:] = 1
+    settings[:, 2:4], wanted[3] = 1, -1
+    shaping_rows = shapings.load(draw.shaping for each in queries.values() for draw in each.draws)
     draws, drafts = itertools.count(), itertools.count(shape.draws)
     for row, query in queries.items():
         count, layout, first = len(query.tokens), query.layout, row * shape.width
@@ -99,10 +109,11 @@ def pack(queries: Queries, shape: Shape, bans: Bans) -> Tensor:
         cached[row] = query.cached
         own_settings = settings_of(query.sampling, bans.table.shape[1])
         for draw, at in zip(query.draws, draws, strict=False):
-            wanted[:, at] = first + draw.index, bans.row_of(draw.banned)
+            tables = bans.row_of(draw.banned), shaping_rows[draw.shaping]
+            wanted[:, at] = first + draw.index, *tables, draw.forced
             settings[at] = draw.uniform, *own_settings
         for index, at in zip(query.drafts, drafts, strict=False):
-            wanted[:, at] = first + index, bans.row_of(query.banned_in_drafts)
+            wanted[:2, at] = first + index, bans.row_of(query.banned_in_drafts)
     return torch.from_numpy(np.concatenate([array.ravel() for array in arrays]))
 
 

@@ -19,7 +19,7 @@ from ..kernels import Kernels
 from ..network import Network
 from ..projection import linear
 from .cache import Cache
-from .draw import CANDIDATES, Bans, draw
+from .draw import CANDIDATES, Bans, Shapings, draw
 from .packing import Shape
 from .queries import Prefill
 
@@ -33,13 +33,14 @@ class Passes:
         self._head = network.head.detach().to(kernels.dtype)  # once, rather than in every pass
         self._group = config.n_heads // config.n_kv_heads
         self.bans = Bans(config.vocab_size, config.mask_id, self.device)
+        self.shapings = Shapings(config.vocab_size, self.device)
         self.cache = Cache(config, kernels.dtype, self.device)
 
     def drawing(self, shape: Shape, packed: Tensor) -> Tensor:
         """The results that `packing.unpack` reads."""
         inputs = shape.inputs(packed)
         ids, positions, columns, seen_from, seen_until, is_noisy = inputs.tokens.long()
-        wanted, banned = inputs.wanted.long()
+        wanted, banned, shaped, forced = inputs.wanted.long()
         mask = self._mask(_visible(shape, inputs.cached, columns, seen_from, seen_until))
         rows = torch.arange(shape.rows, device=self.device)[:, None]
         queries = shape.rows * shape.width * self._group
@@ -61,7 +62,10 @@ class Passes:
         )
         logits = linear(hidden.to(self._head.dtype), self._head).to(hidden.dtype)
         logits.masked_fill_(self.bans.table[banned], -torch.inf)
-        tokens, chances = draw(logits[: shape.draws], inputs.settings, shape.method)
+        drawn = logits[: shape.draws]
+        if shape.is_shaped:
+            drawn = self.shapings.apply(drawn, shaped[: shape.draws])
+        tokens, chances = draw(drawn, inputs.settings, shape.method, forced[: shape.draws])
         if shape.drafts:
             top = logits[shape.draws :].softmax(dim=1).topk(CANDIDATES)
             tokens = torch.cat([tokens, top.indices.flatten()])

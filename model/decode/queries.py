@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from .sequence import Ids, Sampling
+from .sequence import Ids, Sampling, Shaping
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,8 @@ class Draw:
     index: int
     uniform: float  # the random number, from [0, 1), that picks it
     banned: frozenset[int]
+    shaping: Shaping | None = None
+    forced: int = -1  # a token to take in place of a drawn one, to learn its chance
 
 
 @dataclass(frozen=True)

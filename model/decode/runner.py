@@ -55,7 +55,7 @@ class Runner:
         self.kernels, self.graphs = kernels, graphs
         self._passes = Passes(network, kernels)
         self.cache, self.device = self._passes.cache, self._passes.device
-        self._captured_over = (0, 0)  # the cache's version, and the length of the table of bans
+        self._captured_over = (0, 0, 0)  # the cache's version, and the lengths of two tables
         self._lock = threading.RLock()
 
     def fits(self, cache_lens: Sequence[int]) -> bool:
@@ -127,7 +127,8 @@ class Runner:
             queries[self.cache.claim(task, extent(query))] = query
         self.cache.grow()
         shape = Shape.of(queries) if self.graphs is None else Shape.of(queries).padded()
-        packed = to_device(pack(queries, shape, self._passes.bans), self.device)
+        packed = pack(queries, shape, self._passes.bans, self._passes.shapings)
+        packed = to_device(packed, self.device)
         answers = unpack(self._compute(shape, packed), queries, shape)
         for task, answer in zip(tasks, answers, strict=True):
             task.advance(answer)
@@ -135,7 +136,8 @@ class Runner:
     def _compute(self, shape: Shape, packed: torch.Tensor) -> torch.Tensor:
         if self.graphs is None:
             return self._passes.drawing(shape, packed)
-        if (tensors := (self.cache.version, len(self._passes.bans.table))) != self._captured_over:
+        tables = (len(self._passes.bans.table), len(self._passes.shapings.table))
+        if (tensors := (self.cache.version, *tables)) != self._captured_over:
             self.graphs.clear()
             self._captured_over = tensors
         return self.graphs.run(shape, partial(self._passes.drawing, shape), packed)

@@ -14,6 +14,7 @@ from clanker.data.options import PrepOptions
 from clanker.data.rows import Rows
 from clanker.data.tokenizer import Tokenizer
 from clanker.export.hf import write_hf
+from clanker.inference.filling import filled
 from clanker.inference.options import SamplingOptions
 from clanker.model import BlockDiffusion, Causal, Diffusion
 from clanker.model_loading.files import open_model
@@ -103,7 +104,7 @@ def test_the_server_counts_it_and_does_not_echo_it(made):
 
 def test_gaps_are_filled_after_it_and_it_is_not_printed(made, run):
     train_from(made[0] / "parent", "adapt", made[0] / "data", run).ok()
-    assert load(run).template("A <|mask:2|> sees.").parts[0] == [START_ID]
+    assert filled(load(run), "A <|mask:2|> sees.").parts[0] == [START_ID]
     (text,) = api.load(run).infill("A <|mask:2|> sees.")
     assert text.startswith("A") and START not in text
 

@@ -141,7 +141,7 @@ def test_logits_that_are_not_finite_are_an_error_and_leave_nothing_in_the_cache(
 def test_a_token_with_one_chance_in_a_trillion_is_drawn_by_its_share_of_the_numbers(method):
     logits = torch.tensor([0, np.log(1e-12), 0, -np.inf], dtype=torch.float32).expand(4, -1)
     uniforms = [0.5 - 3e-13, 0.5, 0.5 + 3e-13, np.nextafter(1, 0)]
-    settings = torch.tensor([[uniform, 1, 4, 1] for uniform in uniforms], dtype=torch.float64)
+    settings = torch.tensor([[uniform, 1, 4, 1, 0] for uniform in uniforms], dtype=torch.float64)
     tokens, chances = draw(logits, settings, method)
     assert tokens.tolist() == [0, 1, 2, 2]
     assert chances.tolist() == pytest.approx([0.5, 5e-13, 0.5, 0.5], rel=1e-4, abs=0)
