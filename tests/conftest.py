@@ -166,3 +166,18 @@ def chat_run(made_once):
         clanker("launch", *shape, *flags, "--run", "homes", cwd=folder).ok()
 
     return made_once("chat", train) / "checkpoints/homes"
+
+
+@pytest.fixture(scope="session")
+def facts_run(made_once):
+    """A model that attends both ways, and knows the colour of each thing of COLOURS."""
+    from tests.support.runs import facts, write_jsonl
+
+    shape = [*QUICK, "--d-model", 64, "--n-layers", 2, "--seq-len", 64, "--rope-scale", 1]
+    flags = ["--source", "facts.jsonl", "--vocab-size", 330, "--batch", 12, "--steps", 300]
+
+    def train(folder):
+        write_jsonl(folder / "facts.jsonl", facts())
+        clanker("launch", *shape, *flags, "--run", "facts", cwd=folder).ok()
+
+    return made_once("facts", train) / "checkpoints/facts"

@@ -159,7 +159,7 @@ def _adapt(default: Method, start: Start) -> Method:
 def _blocks(default: Method) -> Method:
     """The next-token loss alone comes first, since its steps cost half as much."""
     block = replace(_BLOCK, weighting="flat", draft_share=0.03)
-    return replace(default, stages=(default.stages[0], replace(_CAUSAL, until=0.4), block))
+    return replace(default, stages=(default.stages[0], block))
 
 
 def _causal(default: Method) -> Method:

@@ -54,4 +54,4 @@ class Trace:
             start -= 1
         ids = [*self._word, *state.tokens[start : place + 1]]
         before, after = (decode(each).rstrip("\ufffd") for each in (ids[:-1], ids))
-        return after[len(before) :]
+        return after[len(before) :].lstrip("\ufffd")  # the ids may begin within a character

@@ -18,6 +18,8 @@ from clanker.serving.tool_calls import CallForm
 
 # White space is bounded, since a weak model would otherwise write it without end.
 _JSON_SETTINGS = {"whitespace_pattern": r"[ \n\t]{1,20}", "coerce_one_of": True}
+_SCHEMA_KEYS = ("items", "prefixItems", "anyOf", "oneOf", "additionalProperties")
+_TABLES_OF_SCHEMAS = ("properties", "$defs", "definitions")
 _LIMITS = LLParserLimits(max_grammar_size=50_000, verbose_errors=False)
 _MOST_SCHEMA_CHARACTERS = 100_000
 _TAG_TOKENS = len(END_THINK)  # at most
@@ -129,7 +131,9 @@ class Grammars:
         for number, tool in enumerate(tools):
             function = tool["function"]
             parameters = function.get("parameters") or {"properties": {}}
-            rules[f"arguments{number}"] = _json_rule(parameters, closed=True)
+            if not isinstance(parameters, dict):
+                raise UsageError("A tool's parameters must be a JSON schema.")
+            rules[f"arguments{number}"] = _json_rule({"type": "object"} | parameters)
             name = json.dumps(function["name"], ensure_ascii=False)
             choices.append(f"{before} {name} {between} arguments{number} {after}")
         lines = [f"start: /[ \\n]{{1,4}}/? ({' | '.join(choices)})"]
@@ -160,10 +164,27 @@ class Grammars:
         )
 
 
-def _json_rule(schema: Any, closed: bool = False) -> str:
-    """With `closed`, it is an object that has no keys but those that it names."""
+def _json_rule(schema: Any) -> str:
     if not isinstance(schema, dict):
         raise UsageError("A JSON schema must be an object.")
-    if closed:
-        schema = {"type": "object", "additionalProperties": "properties" not in schema} | schema
-    return f"%json {json.dumps(schema | {'x-guidance': _JSON_SETTINGS})}"
+    # Parts that must all hold may each name some of an object's keys.
+    closed = schema if '"allOf"' in json.dumps(schema) else _closed(schema)
+    return f"%json {json.dumps(closed | {'x-guidance': _JSON_SETTINGS})}"
+
+
+def _closed(schema: Any) -> Any:
+    """An object gets only the keys that its schema names, unless that allows others outright."""
+    if isinstance(schema, list):
+        return list(map(_closed, schema))
+    if not isinstance(schema, dict):
+        return schema
+    names, required = schema.get("properties"), schema.get("required")
+    if names is not None and schema.keys() & {"anyOf", "oneOf", "$ref", "patternProperties"}:
+        return schema
+    inner = {key: _closed(schema[key]) for key in _SCHEMA_KEYS if key in schema}
+    for key in _TABLES_OF_SCHEMAS:
+        if isinstance(schema.get(key), dict):
+            inner[key] = {name: _closed(each) for name, each in schema[key].items()}
+    required = required if isinstance(required, list) else []
+    is_closed = isinstance(names, dict) and all(str(name) in names for name in required)
+    return ({"additionalProperties": False} if is_closed else {}) | schema | inner

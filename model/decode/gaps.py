@@ -45,13 +45,14 @@ def choose_lengths(state: Decoding, mask_id: int, eot_id: int) -> Decoder:
 def _best_length(
     state: Decoding, gap: OpenGap, after: Ids, mask_id: int
 ) -> Generator[Question, Answer, int]:
-    room = max(state.context - gap.longest - len(after) - _TRAILING_MASKS, 0)
+    longest = max(min(gap.longest, state.context // 2), gap.shortest)  # the rest is for the text
+    room = max(state.context - longest - len(after) - _TRAILING_MASKS, 0)
     before = state.tokens[max(gap.start - room, 0) : gap.start]
     cached = max(len(before) - _FED_BEFORE, 0)
     if cached:
         yield Prefill(np.append(before, [mask_id] * _TRAILING_MASKS), 0, is_causal=False)
     best, best_score = gap.shortest, -math.inf
-    for length in range(gap.shortest, gap.longest + 1):
+    for length in range(gap.shortest, longest + 1):
         fed = np.append(before[cached:], [mask_id] * (length + len(after) + _TRAILING_MASKS))
         score = -math.log(1 + length)
         for index, token in enumerate(after.tolist(), start=len(before) - cached + length):

@@ -1,27 +1,19 @@
 """The report, in Chromium."""
 
 import json
-import shutil
 
 import pytest
-from playwright.sync_api import sync_playwright
 
+from tests.support.browser import MARKUP, NEEDS_CHROMIUM, chromium_page
 from tests.support.commands import clanker
 
-MARKUP = '</pre></svg><img src=x onerror="document.title=1"><script>document.title=1</script>&amp;'
-
-pytestmark = [
-    pytest.mark.network,
-    pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH"),
-]
+pytestmark = NEEDS_CHROMIUM
 
 
 @pytest.fixture
 def page():
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        yield browser.new_page(offline=True, bypass_csp=True)  # the escaping must hold by itself
-        browser.close()
+    with chromium_page(offline=True) as page:
+        yield page
 
 
 @pytest.mark.parametrize("width", [380, 1280])

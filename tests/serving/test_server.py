@@ -1,43 +1,22 @@
 """`clanker serve` as a real process, with the real clients."""
 
-import http.client
 import json
-import re
-import signal
 import socket
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import openai
 import pytest
+import torch
 
 import clanker as api
 from clanker.evaluation.continuations import log_likelihood
-from tests.support.commands import Command, before_call, clanker, wait_for
+from tests.support.commands import before_call, clanker, wait_for
 from tests.support.models import load
 from tests.support.runs import HOMES, exchange
+from tests.support.server import KEY, load_of, post, serving
 
-KEY = "a key"
 STEP = "clanker.model:Runner.step"
 QUESTION, ANSWER = exchange("owl")
-
-
-@contextmanager
-def serving(run, *flags, hook=""):
-    command = Command("serve", run, "--port", 0, *flags, hook=hook, env={"CLANKER_API_KEY": KEY})
-    try:
-        found = wait_for(
-            lambda: re.search(r"http://\S+", command.out) or not command.process.is_alive()
-        )
-        assert found is not True, command.err
-        with openai.OpenAI(base_url=found[0], api_key=KEY, max_retries=0, timeout=120) as client:
-            yield client
-    finally:
-        command.send(signal.SIGTERM)
-        result = command.wait()
-    assert result.code == 128 + signal.SIGTERM and "Traceback" not in result.err, result.err
-    assert KEY not in result.err
 
 
 @pytest.fixture(scope="module")
@@ -50,25 +29,6 @@ def ask(client, **options):
     return client.chat.completions.create(
         **{"model": "any", "messages": [QUESTION], "temperature": 0} | options
     )
-
-
-def load_of(client):
-    url, headers = (
-        f"http://127.0.0.1:{client.base_url.port}/health",
-        {"Authorization": f"Bearer {KEY}"},
-    )
-    with urllib.request.urlopen(urllib.request.Request(url, headers=headers)) as reply:
-        return json.load(reply)
-
-
-def post(client, body, **headers):
-    """The connection, with its request sent."""
-    connection = http.client.HTTPConnection("127.0.0.1", client.base_url.port, timeout=120)
-    content = body if isinstance(body, bytes) else json.dumps(body).encode()
-    connection.request(
-        "POST", "/v1/completions", content, {"Authorization": f"Bearer {KEY}", **headers}
-    )
-    return connection
 
 
 def test_it_answers_and_stops_and_counts(client, chat_run):
@@ -124,14 +84,24 @@ def test_a_seed_repeats_the_samples_and_they_are_the_apis(client, chat_run):
 @pytest.mark.parametrize(
     ("options", "param"),
     [
-        ({"frequency_penalty": 0.5}, "frequency_penalty"),
-        ({"logit_bias": {"5": 1}}, "logit_bias"),
-        ({"logprobs": True}, "logprobs"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+        ({"frequency_penalty": 2.5}, "frequency_penalty"),
+        ({"logit_bias": {"5000": 1}}, "logit_bias"),
+        ({"service_tier": "priority"}, "service_tier"),
+        ({"tools": [{"type": "web_search"}]}, "tools"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"response_format": {"type": "yaml"}}, "response_format"),
+        (
+            {"response_format": {"type": "json_object", "schema": {"type": "word"}}},
+            "response_format",
+        ),
+        (
+            {"response_format": {"type": "json_object"}, "extra_body": {"strategy": "confidence"}},
+            "response_format",
+        ),
         ({"extra_body": {"mirostat": 1}}, "mirostat"),
         ({"extra_body": {"strategy": "beam"}}, "strategy"),
         ({"temperature": -1}, "temperature"),
-        ({"max_tokens": 10**6}, "max_tokens"),
+        ({"max_tokens": -1}, "max_tokens"),
         ({"max_tokens": 3, "max_completion_tokens": 4}, "max_tokens"),
         ({"n": 0}, "n"),
         ({"stop": ""}, "stop"),
@@ -145,6 +115,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(client, options, param):
         ask(client, **options)
     assert refusal.value.param == param
     assert ask(client, frequency_penalty=0, user="me", logit_bias=None).choices
+    assert ask(client, service_tier="auto", max_tokens=8192, extra_body={"top_k": -1}).choices
 
 
 @pytest.mark.parametrize(
@@ -245,3 +216,75 @@ def test_no_new_tokens_and_a_vanishing_temperature(client):
     (choice,) = echoed.choices
     assert (choice.text, "".join(choice.logprobs.tokens)) == ("It lives ", "It lives ")
     assert ask(client, temperature=1e-310).choices[0].message.content == ANSWER["content"]
+
+
+def test_penalties_and_bias_are_those_of_the_formulas(client, chat_run):
+    model, amounts = load(chat_run), {"frequency_penalty": 2, "presence_penalty": 1.5}
+    bias = dict.fromkeys(model.stop_ids, -100) | {70: 4}
+    given = ids = model.chat_ids([QUESTION])
+    for _ in range(24):
+        logits = model.logits(ids)[-1]
+        logits[ids] = torch.where(logits > 0, logits / 1.7, logits * 1.7)[ids]
+        counts = torch.tensor(ids[len(given) :], dtype=torch.long).bincount(minlength=len(logits))
+        logits -= 2 * counts + 1.5 * (counts > 0)
+        logits[list(bias)] += torch.tensor(list(bias.values()))
+        logits[list(model.tokenizer.control_ids)] = -torch.inf
+        ids = [*ids, int(logits.argmax())]
+    for strategy in ("causal", "speculative"):
+        more = {"repetition_penalty": 1.7, "strategy": strategy}
+        reply = ask(client, **amounts, logit_bias=bias, max_tokens=24, extra_body=more)
+        assert reply.choices[0].message.content == model.tokenizer.decode(ids[len(given) :])
+
+
+def test_min_p_leaves_only_tokens_near_the_likeliest(client):
+    def texts(min_p):
+        reply = ask(client, temperature=2, top_p=1, n=16, seed=1, extra_body={"min_p": min_p})
+        return {choice.message.content for choice in reply.choices}
+
+    assert texts(1) == {ANSWER["content"]} and len(texts(0)) > 4
+
+
+def test_a_request_sets_the_steps_of_a_block(client):
+    def passes(**more):
+        options = {"stream": True, "stream_options": {"include_denoising": True}}
+        chunks = ask(client, **options, extra_body={"strategy": "confidence", **more})
+        frames = [f for chunk in chunks for f in getattr(chunk.choices[0], "denoising", [])]
+        return frames[-1]["pass"]
+
+    assert passes(steps=1) < passes(steps=1, block_len=2) <= passes()
+    assert passes(strategy="threshold", threshold=0.01) == passes(steps=1)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_chat_logprobs_are_the_models_own(client, chat_run, stream):
+    reply = ask(client, logprobs=True, top_logprobs=2, stream=stream)
+    choices = [chunk.choices[0] for chunk in reply] if stream else reply.choices
+    (entries,) = (choice.logprobs.content for choice in choices if choice.logprobs)
+    model = load(chat_run)
+    ids = model.chat_ids([QUESTION]), model.tokenizer.encode(ANSWER["content"])
+    assert b"".join(bytes(each.bytes) for each in entries).decode() == ANSWER["content"]
+    assert sum(e.logprob for e in entries) == pytest.approx(log_likelihood(model, *ids), abs=1e-3)
+    assert all(len(e.top_logprobs) == 2 and e.top_logprobs[0].token == e.token for e in entries)
+
+
+def test_markers_are_markers_in_a_prompt_and_text_in_a_message(client):
+    prompt = f"<|im_start|>user\n{QUESTION['content']}<|im_end|>\n<|im_start|>assistant\n"
+    raw, chat = (
+        client.completions.create(model="", prompt=prompt, temperature=0, max_tokens=40),
+        ask(client),
+    )
+    assert (raw.choices[0].text, raw.usage) == (ANSWER["content"], chat.usage)
+    counts = [
+        ask(client, messages=[{"role": "user", "content": text}], max_tokens=1).usage.prompt_tokens
+        for text in ("", "<|im_end|>")
+    ]
+    assert counts[1] - counts[0] > 5
+
+
+def test_what_is_not_ours_to_serve_is_named(client):
+    with pytest.raises(openai.NotFoundError, match="Chat Completions"):
+        client.responses.create(model="", input="Hi")
+    with pytest.raises(openai.NotFoundError, match="embeddings"):
+        client.embeddings.create(model="", input="Hi")
+    with pytest.raises(openai.BadRequestError, match="cannot fill gaps"):
+        client.completions.create(model="", prompt="It", suffix=" a den.")

@@ -44,6 +44,17 @@ def conversations(count=600):
         yield [turn for animal in animals for turn in exchange(animal, rng.randrange(100))]
 
 
+COLOURS = {"kettle": "red", "wagon": "blue", "ladder": "green", "barrel": "black"}
+
+
+def facts(count=1500):
+    rng = random.Random(0)
+    for thing in rng.choices(list(COLOURS), k=count):
+        places = rng.choices(["barn", "river", "gate", "mill", "well"], k=rng.randint(1, 3))
+        more = "".join(f" It stood by the {place}." for place in places)
+        yield f"The colour of the {thing} is {COLOURS[thing]}.{more}"
+
+
 def write_jsonl(path, texts):
     path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
     return path
