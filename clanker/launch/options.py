@@ -46,6 +46,7 @@ class MachineOptions:
     on_exit: str | None = option(
         "A shell command to run after the last session, such as one that stops this machine.",
         metavar="COMMAND",
+        hide_input=True,
     )
 
     def require_price(self, options: LaunchOptions) -> None:

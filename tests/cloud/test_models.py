@@ -10,6 +10,7 @@ from tests.support.commands import clanker
 from tests.support.drafters import DRAFT, make_stock_parent, write_prompts
 from tests.support.models import make_parent
 from tests.support.runs import status
+from tests.support.tasks import write_homes_task
 
 APP = "clanker-diffusion-serve-mine"
 
@@ -52,6 +53,23 @@ def test_a_drafter_trains_is_timed_and_is_exported_there(modal, data, tmp_path):
     modal.run("export", *name, "--out", tmp_path / "out").ok()
     assert "times the speed" in (tmp_path / "out/README.md").read_text()
     modal.run("serve", *name).refused("engine")
+
+
+@pytest.mark.slow
+def test_a_lora_is_scored_on_tasks_there_and_the_scores_stay_with_it(
+    modal, chat_run, run, tmp_path
+):
+    shutil.copytree(chat_run, run.with_name("homes"))
+    tuning = ["--init-from", "homes", "--recipe", "blocks", "--lora-rank", 4, "--epochs", 0.1]
+    modal.run(*tuning, "--source", chat_run.parents[1] / "talks.jsonl", "--run", "mine").ok()
+    modal.extra_env["HF_HOME"] = str(tmp_path / "home")
+    tasks = ["--tasks", "homes", "--task-dir", write_homes_task(tmp_path), "--chat"]
+    said = modal.run("eval", "--run", "mine", *tasks, "--against", "homes").ok().out
+    assert "80.0 ± 20.0 (chance 25.0)" in said and "First minus second" in said
+    modal.run("download", "--run", "mine", "--whole", "--out", tmp_path / "runs/mine").ok()
+    assert "80.0 ± 20.0" in clanker("runs", "--runs-root", tmp_path / "runs").ok().out
+    modal.run("export", "--run", "mine", "--format", "peft", "--out", tmp_path / "out").ok()
+    assert (tmp_path / "out/adapter_model.safetensors").exists()
 
 
 @pytest.mark.slow

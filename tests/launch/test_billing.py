@@ -109,6 +109,14 @@ def test_max_dollars_ends_the_session_and_is_remembered_on_another_machine(
     assert status(run).step == step + 1
 
 
+def test_the_text_of_on_exit_is_written_nowhere(flags, run, tmp_path):
+    secret = {"CLANKER_ON_EXIT": "true --api-key sesame"}
+    for given in ([], ["--on-exit", *secret.values()]):
+        result = clanker(*flags, "--steps", 2, *given, cwd=tmp_path, env=secret).ok()
+        assert "Running --on-exit" in result.err and "sesame" not in result.out + result.err
+    assert not any(b"sesame" in path.read_bytes() for path in run.glob("*.*"))
+
+
 def test_max_dollars_shortens_the_time_box(flags, run, tmp_path):
     flags = [*flags, *ENDLESS, *A_DOLLAR_A_SECOND, "--max-dollars", 12]
     hook = OWN_CLOCK + before_call(STEP, "spend(0.2)")

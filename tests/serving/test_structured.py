@@ -187,7 +187,7 @@ def tool_talks():
             ],
         }
         card = {"name": "Hoot", "kind": rng.choice(["owl", "fox"]), "legs": 2, "tricks": [True]}
-        turns = [f"Describe the {card['kind']}.", json.dumps(card)]
+        turns = [f"{rng.randrange(100)}. Describe the {card['kind']}.", json.dumps(card)]
         yield dict(zip(("prompt", "completion"), turns, strict=True))
 
 
@@ -198,10 +198,10 @@ def test_the_real_client_parses_and_calls_a_tool_of_a_model_trained_here(tmp_pat
         (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, some)))
     flags = [*QUICK, "--d-model", 64, "--n-layers", 2, "--seq-len", 256, "--rope-scale", 1]
     flags += ["--source", "tools.jsonl", "--source", "cards.jsonl", "--vocab-size", 420]
-    clanker("launch", *flags, "--recipe", "blocks", "--steps", 400, cwd=tmp_path).ok()
+    clanker("launch", *flags, "--recipe", "blocks", "--steps", 300, cwd=tmp_path).ok()
     with serving(tmp_path / "checkpoints/tiny") as client:
         chat, asked = client.chat.completions, {"model": "", "temperature": 0}
-        question = [{"role": "user", "content": "Describe the fox."}]
+        question = [{"role": "user", "content": "7. Describe the fox."}]
         pet = chat.parse(**asked, messages=question, response_format=Pet).choices[0].message.parsed
         assert pet == Pet(name="Hoot", kind="fox", legs=2, tricks=[True])
 
