@@ -23,6 +23,7 @@ SWEEP_HELP = {  # of the options that mean something else in a sweep
     "run": "The sweep's name, with which its pilots' names begin. [default: SIZE-sweep]",
     "steps": f"Each pilot's length, in optimizer steps. [default: {DEFAULT_STEPS}]",
     "tokens": "Each pilot's length, in tokens.",
+    "epochs": "Each pilot's length, in passes over the data.",
     "budget_hours": "Each pilot's length, in hours of training steps.",
     "max_dollars": "The spending limit of all the pilots together. Give it each time.",
 }

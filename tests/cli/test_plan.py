@@ -219,8 +219,7 @@ def test_the_smoke_runs_speed_is_kept_for_the_plan(corpus, tmp_path):
 def test_a_budget_that_would_overfit_is_cut_in_the_command_and_that_is_said(data):
     flags = ["--size", "base", "--dollars", 20, "--gpu", "4090", "--data-dir", data]
     said = clanker("plan", *flags).ok().out
-    hours = float(said.partition("--budget-hours ")[2].split()[0])
-    assert "Even 100 steps would overfit this data, and the command is cut" in said and hours < 1
+    assert "overfit after about 4" in said and "cut to 4 epochs" in said and "--epochs 4 " in said
     assert "would be wasted" in clanker("plan", "--size", "base", "--scale", 0.01).ok().out
 
 
@@ -239,5 +238,5 @@ def test_a_sweeps_winning_flags_do_not_change_the_size_that_is_advised():
 
 def test_too_little_data_and_a_price_for_several_cards_are_explained():
     said = clanker("plan", "--scale", 0.0001, "--gpu", "4090:4", "--dollars-per-hour", 2).ok().out
-    assert "No size makes a good model" in said and "Even 100 steps would overfit" in said
+    assert "No size makes a good model" in said and "--epochs" in said
     assert "for all 4 cards together" in said

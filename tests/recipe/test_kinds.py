@@ -41,8 +41,8 @@ def test_a_kind_says_what_its_objective_does(name):
 @pytest.mark.parametrize(
     ("stage", "rank", "complaint"),
     [
-        (Stage(1.0, "causal"), 4, "an adapter needs the block objective"),
-        (Stage(1.0, "block", sharpen=1.1), 4, "would change the parent"),
+        (Stage(1.0, "causal"), 4, "--lora-rank 4"),
+        (Stage(1.0, "block", causal_weight=0, sharpen=1.1), 4, "would change the parent"),
         (Stage(1.0, "causal", block_len=4), None, "belongs to stages whose objective is block"),
     ],
 )

@@ -198,7 +198,7 @@ def test_the_real_client_parses_and_calls_a_tool_of_a_model_trained_here(tmp_pat
         (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, some)))
     flags = [*QUICK, "--d-model", 64, "--n-layers", 2, "--seq-len", 256, "--rope-scale", 1]
     flags += ["--source", "tools.jsonl", "--source", "cards.jsonl", "--vocab-size", 420]
-    clanker("launch", *flags, "--recipe", "blocks", "--steps", 300, cwd=tmp_path).ok()
+    clanker("launch", *flags, "--recipe", "causal", "--steps", 400, cwd=tmp_path).ok()
     with serving(tmp_path / "checkpoints/tiny") as client:
         chat, asked = client.chat.completions, {"model": "", "temperature": 0}
         question = [{"role": "user", "content": "7. Describe the fox."}]
