@@ -65,8 +65,11 @@ def builtin(name: str, size: str, d_model: int, start: Start = "scratch") -> Met
 def with_lora(method: Method, rank: int) -> Method:
     """The update is not scaled, so its learning rate falls as rsLoRA's scale does."""
     matrix_lr = float(f"{_LORA_LR * (_LORA_TUNED_RANK / rank) ** 0.5:.2g}")
-    optimizer = replace(_PRETRAINED_OPTIMIZER, matrix_lr=matrix_lr, norm_lr=0.01)
-    return replace(method, optimizer=optimizer, schedule=replace(method.schedule, decay_from=0.3))
+    optimizer = replace(
+        _PRETRAINED_OPTIMIZER, matrix_lr=matrix_lr, norm_lr=0.01, betas=(0.9, 0.999)
+    )
+    schedule = replace(method.schedule, decay_from=method.schedule.warmup)
+    return replace(method, optimizer=optimizer, schedule=schedule)
 
 
 def with_context_extension(
