@@ -19,6 +19,7 @@ from .flash import has_flash_3, use_flash_3
 from .head import chunk_rows
 from .initialization import initialize, initialize_adapter, random_network
 from .kernels import Kernels
+from .layer import Block
 from .masking import Masking
 from .network import Network, is_adapter_weight
 from .objectives.base import Objective, Scoring, Training
@@ -26,4 +27,4 @@ from .objectives.block import BlockDiffusion
 from .objectives.causal import Causal, causal_batch
 from .objectives.diffusion import Diffusion, diffusion_batch
 from .objectives.draft import Draft, DraftBatch, Example
-from .rope import frequencies
+from .rope import frequencies, rotations_of

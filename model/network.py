@@ -21,7 +21,7 @@ from .head import Teacher, chunk_rows, weighted_loss
 from .kernels import Kernels
 from .layer import Block
 from .projection import Gate, Projection
-from .rope import frequencies, rotations, yarn_frequencies
+from .rope import rotations_of
 
 
 def is_adapter_weight(name: str) -> bool:
@@ -109,7 +109,7 @@ class Network(nn.Module):
         `noisy` marks the tokens of noisy blocks, as a bool [tokens, 1].
         """
         x = self._embed(tokens, noisy=noisy is not None)
-        cos, sin = self._rotations(positions, x.dtype)
+        cos, sin = rotations_of(self.config, positions, x.dtype)
         gate: Gate = self.config.lora
         if noisy is not None and self.config.adapter_rank and not self.config.lora:
             gate = noisy
@@ -120,7 +120,7 @@ class Network(nn.Module):
     def _streams(self, batch: Batch, kernels: Kernels) -> tuple[Tensor, Tensor]:
         """The last layer's output for the clean tokens, and for the noisy ones if there are any."""
         clean = self._embed(batch.tokens)
-        angles = self._rotations(batch.spans.positions, clean.dtype)
+        angles = rotations_of(self.config, batch.spans.positions, clean.dtype)
         if batch.noisy is not None:
             return self._two_streams(clean, angles, batch.spans, batch.noisy, kernels)
 
@@ -142,7 +142,7 @@ class Network(nn.Module):
         padding = stream.padding(len(clean)) if kernels.compiler else 0
         noisy = self._embed(F.pad(stream.tokens.flatten(), (0, padding)), noisy=True)
         positions = F.pad(stream.layout.positions(spans), (0, padding))
-        noisy_angles = self._rotations(positions, noisy.dtype)
+        noisy_angles = rotations_of(self.config, positions, noisy.dtype)
         attend_blocks = block_attention(stream.layout, len(clean), padding, kernels)
         gate = self.config.adapter_rank > 0
 
@@ -169,14 +169,6 @@ class Network(nn.Module):
             x = torch.where((tokens == self.config.mask_id)[:, None], self.adapter_mask, x)
         return x
 
-    def _rotations(self, positions: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        config, device = self.config, positions.device
-        speeds = frequencies(config.head_dim, config.rope_theta, config.rope_bands, device)
-        if (yarn := config.rope_yarn) is None:
-            return rotations(positions, speeds, dtype)
-        cos, sin = rotations(positions, yarn_frequencies(speeds, config.rope_theta, yarn), dtype)
-        return cos * yarn[-1], sin * yarn[-1]
-
     def _final(self, x: Tensor, wanted: Tensor) -> Tensor:
         return self.norm(x.index_select(0, wanted).to(self.norm.weight.dtype))
 
@@ -186,12 +178,16 @@ class Network(nn.Module):
         logits[:, self.config.mask_id] = -torch.inf
         return logits.to(hidden.dtype)
 
+    @property
+    def sharpened_weights(self) -> tuple[str, ...]:
+        """The ends of the names of the weights that scale attention's logits."""
+        return ("q_norm.weight",) if self.config.qk_norm else ("q_proj.weight", "q_proj.bias")
+
     @torch.no_grad()
     def sharpen(self, factor: float) -> None:
         """Multiply every attention logit. It is done in the weights, so an export has it too."""
-        suffix = "q_norm.weight" if self.config.qk_norm else ("q_proj.weight", "q_proj.bias")
         for name, weight in self.named_parameters():
-            if factor != 1 and name.endswith(suffix):
+            if factor != 1 and name.endswith(self.sharpened_weights):
                 weight.mul_(factor)
 
     def scored_states(self, batch: Batch, kernels: Kernels) -> Tensor:

@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from .config import NetworkConfig
+
 
 def frequencies(
     head_dim: int, base: float, bands: tuple[float, ...] | None, device: torch.device
@@ -40,6 +42,17 @@ def rotations(positions: Tensor, speeds: Tensor, dtype: torch.dtype) -> tuple[Te
     """
     angles = positions[:, None, None].double() * speeds
     return angles.cos().to(dtype), angles.sin().to(dtype)
+
+
+def rotations_of(
+    config: NetworkConfig, positions: Tensor, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """As `rotations`, with that network's base and scaling."""
+    speeds = frequencies(config.head_dim, config.rope_theta, config.rope_bands, positions.device)
+    if (yarn := config.rope_yarn) is None:
+        return rotations(positions, speeds, dtype)
+    cos, sin = rotations(positions, yarn_frequencies(speeds, config.rope_theta, yarn), dtype)
+    return cos * yarn[-1], sin * yarn[-1]
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -99,6 +99,8 @@ def test_the_package_imports_nothing_of_the_checkout_and_modal_in_one_module():
     used = {module: libraries(module, source) for module, source in modules().items()}
     assert {module: names & above for module, names in used.items() if names & above} == {}
     assert [module for module in used if "modal" in used[module]] == ["clanker.cloud.adapter"]
+    with_jax = {module.rpartition(".")[0] for module in used if "jax" in used[module]}
+    assert with_jax == {"clanker.training.engines.xla"}
 
 
 @pytest.mark.parametrize("name", ["benchmarks", "train", "tests", "modal_app"])

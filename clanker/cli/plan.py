@@ -1,6 +1,6 @@
 """`clanker plan`."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
 from clanker.cli.subcommand import OutputOptions, command_of, print_json
@@ -8,12 +8,12 @@ from clanker.console.log import printable
 from clanker.data.folder import DataFolder, DataMeta
 from clanker.data.options import BUILTIN_SOURCE, DRAFT_SCALE, PrepOptions
 from clanker.data.stored_options import DEFAULT_SCALE, StoredOptions
-from clanker.devices.gpu_specs import DEFAULT_GPU, name_on_modal, parse_gpu
+from clanker.devices.gpu_specs import DEFAULT_GPU, TPU_V5E, name_on_modal, parse_gpu
 from clanker.errors import UsageError
 from clanker.model_loading.published_drafter import published_table
 from clanker.options import PATH, POSITIVE, Lines, flag_name, given, option
-from clanker.planning import render
-from clanker.planning.advice import advise, best_of
+from clanker.planning import render, tpu
+from clanker.planning.advice import advise, best_of, worthwhile
 from clanker.planning.command_line import Commands, Launcher
 from clanker.planning.dataset import estimate_tokens, long_document_warning
 from clanker.planning.drafter import plan_of, small_gain_warning
@@ -29,8 +29,9 @@ from clanker.recipe.options import DEFAULT_HOURS, BudgetOptions, RecipeOptions
 from clanker.recipe.overrides import parse_overrides
 from clanker.recipe.resolve import asks_for_drafter, chosen_size, file_data, find_size, new_recipe
 from clanker.recipe.step_size import DataSize, check_epochs, follows_data, suited_to
+from clanker.recipe.xla_support import check_trains_on_xla
 from clanker.run_folder.lookup import RUNS_ROOT
-from clanker.serialization.tables import Table
+from clanker.serialization.tables import Table, json_line
 from clanker.sizes import SIZES
 
 
@@ -39,7 +40,10 @@ class PlanOptions:
     dollars: float | None = option(
         "The spending limit, for the run and its trials together.", POSITIVE
     )
-    gpu: str = option("The GPU, such as RTX4090; H100:8 is eight.", default=DEFAULT_GPU)
+    gpu: str = option(
+        f"The GPU, such as RTX4090; H100:8 is eight. Or a free TPU: {tpu.TPU_NAMES}.",
+        default=DEFAULT_GPU,
+    )
     hours: float = option("A session's length.", POSITIVE, default=DEFAULT_HOURS)
     dollars_per_hour: float | None = option(
         "The price of a machine that you rent.", POSITIVE, if_unset="Modal's, or a typical one"
@@ -118,6 +122,10 @@ def command(
 ) -> None:
     """Estimate what a budget buys. Without --size, say how best to spend it."""
     planner = _planner(asked, length, options)
+    if planner.machine.card is TPU_V5E:
+        table, text = _on_tpu(planner, asked)
+        print(json_line(table) if output.json else printable(text))
+        return
     meta, hours = planner.meta, options.hours
     plan, sizes = planner.plan(asked, _parent(asked)), []
     if _suits_every_size(asked):
@@ -153,9 +161,31 @@ def command(
     print(printable("\n".join(filter(None, [text, price_note, source_note, warning, ending]))))
 
 
+def _on_tpu(planner: _Planner, asked: RecipeOptions) -> tuple[Table, str]:
+    """One size, or else each that needs more than a CPU."""
+    hours = min(planner.options.hours, tpu.SESSION_HOURS[planner.machine.count])
+    choices = [asked]
+    if asked.size is None and _suits_every_size(asked):
+        choices = [replace(asked, size=name) for name, size in SIZES.items() if size.needs_gpu]
+    plans = [tpu.TpuPlan(**_fields_of(planner.plan(each, _parent(each)))) for each in choices]
+    best = best_of(plans)
+    assert isinstance(best, tpu.TpuPlan)
+    flags = planner.launcher.free_flags(worthwhile(best), choices[plans.index(best)])
+    table = best.table(hours) | {"sizes": [plan.table(hours) for plan in plans]}
+    return table, tpu.describe_tpu(plans, hours, flags if best.fits else None)
+
+
+def _fields_of(plan: Plan) -> Table:
+    check_trains_on_xla(plan.recipe)
+    return {field.name: getattr(plan, field.name) for field in fields(Plan)}
+
+
 def _planner(asked: RecipeOptions, length: BudgetOptions, options: PlanOptions) -> _Planner:
     gpu, hours = options.gpu, options.hours
-    card, count = parse_gpu(gpu, on_modal=False)
+    free = tpu.tpu_named(gpu)
+    if free and (options.dollars or options.dollars_per_hour):
+        raise UsageError(f"{gpu} is planned as a free one. Give its --budget-hours, not dollars.")
+    card, count = (free.card, free.count) if free else parse_gpu(gpu, on_modal=False)
     on_modal = card.on_modal and not options.dollars_per_hour and not options.data_dir
     if on_modal and hours > MOST_HOURS:
         raise UsageError(

@@ -48,6 +48,7 @@ CARDS = {
         Card("A40", 48, 44.3, 150, 0.44, on_modal=False),
     )
 }
+TPU_V5E = Card("TPU-v5e", 16, 15.7, 197, 0.0, on_modal=False)  # a chip, on a free notebook
 DEFAULT_GPU = "A100-80GB"
 _ALIASES = {"A100": "A100-40GB", "A10G": "A10"}
 # Modal never upgrades the first to an H200, and may upgrade the second to a B300, at these prices.
@@ -91,6 +92,8 @@ def name_on_modal(text: str) -> str:
 def card_named(device_name: str) -> Card | None:
     """For a name as the driver gives it, such as `NVIDIA A100-SXM4-80GB`."""
     words = set(device_name.upper().replace("-", " ").split())
+    if words == {"TPU", "V5", "LITE"}:
+        return TPU_V5E
     names = words | {_ALIASES.get(word, word) for word in words}
     card = next((c for c in CARDS.values() if names >= set(c.name.split("-"))), None)
     if card is None or words & {"MIG", "LAPTOP"}:

@@ -1,9 +1,11 @@
-"""Whether this machine has a GPU that can run a kernel, and if not, why."""
+"""Whether this machine has a GPU or a TPU that can run a kernel, and if not, why."""
 
+import importlib.util
 import json
 import shutil
 import subprocess
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +14,13 @@ from clanker.errors import UsageError
 from clanker.sizes import get_size
 from clanker.system.processes import spawn
 
+XLA_DEVICES = ("tpu", "xla")
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
+_TPU_MODELS = ("0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076")
+_NO_TPU = (
+    "this machine has none. Choose a TPU in the notebook's settings. If you have, the platform has "
+    "handed out a CPU in its place: start the session again."
+)
 _OTHER_TORCH = (
     "Install a torch built for this driver and card (`make install` chooses one, or see "
     "pytorch.org), or rent a machine with a newer driver."
@@ -23,12 +32,17 @@ class Gpus:
     count: int = 0
     name: str = ""
     problem: str = ""
+    chips: int = (
+        0  # if JAX drives them. They are then counted as one device, since one process does
+    )
 
 
 def probe(asked: str | None = None) -> Gpus:
     """In a process of its own, so that a launcher holds no memory on a card."""
     if asked == "cpu":
         return Gpus()
+    if asked in XLA_DEVICES or (asked is None and has_tpu()):
+        return _probe_jax(needs_tpu=asked != "xla")
     if not _has_driver():
         return Gpus(problem="this machine has no NVIDIA driver. Use a GPU machine, or Modal.")
     child = spawn([], module=__name__, stdout=subprocess.PIPE)
@@ -38,7 +52,39 @@ def probe(asked: str | None = None) -> Gpus:
     return Gpus(**json.loads(lines[-1]))
 
 
+def has_tpu() -> bool:
+    """By the PCI ids of Google's TPUs, which needs no JAX."""
+    for device in _PCI_DEVICES.glob("*"):
+        with suppress(OSError):
+            vendor, model = ((device / name).read_text().strip() for name in ("vendor", "device"))
+            if vendor == "0x1ae0" and model in _TPU_MODELS:
+                return True
+    return False
+
+
+def _probe_jax(needs_tpu: bool) -> Gpus:
+    if needs_tpu and not has_tpu():
+        return Gpus(problem=_NO_TPU)
+    install = f"In the checkout: pip install -e '.[{'tpu' if needs_tpu else 'xla'}]'."
+    if importlib.util.find_spec("jax") is None:
+        return Gpus(problem=f"jax is not installed. {install}")
+    child = spawn([], module="clanker.training.engines.xla.probe", stdout=subprocess.PIPE)
+    lines = child.communicate()[0].splitlines()
+    found = Gpus(**json.loads(lines[-1])) if lines and not child.returncode else Gpus()
+    if not found.chips or (needs_tpu and "TPU" not in found.name):
+        return Gpus(
+            problem="jax cannot use this machine's. Another process may hold it, or jax may lack "
+            f"its libtpu. {install}"
+        )
+    return found
+
+
 def choose_device(size: str, asked: str | None, gpus: Gpus) -> str:
+    """cpu, cuda or xla."""
+    if gpus.chips:
+        return "xla"
+    if asked in XLA_DEVICES or (asked is None and gpus.problem and has_tpu()):
+        raise UsageError(f"{'XLA' if asked == 'xla' else 'A TPU'} cannot be used: {gpus.problem}")
     if asked == "cpu" or gpus.count:
         return asked or "cuda"
     if asked == "cuda" or get_size(size).needs_gpu:

@@ -43,6 +43,11 @@ class Launcher:
             self._sweep(quote, recipe) if quote.sweep_limit else None,
         )
 
+    def free_flags(self, plan: Plan, recipe: RecipeOptions) -> list[str]:
+        """A launcher's, on a machine that has no price."""
+        data = spaced_arguments(self._data_for(plan))
+        return [*_model_flags(plan, recipe), *_budget_flags(plan), *data]
+
     def _train(self, quote: Quote, recipe: RecipeOptions) -> str:
         """train.py runs one session and has no --max-dollars, so its time box is the limit."""
         plan, machine = quote.plan, quote.plan.machine

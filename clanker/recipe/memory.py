@@ -10,6 +10,7 @@ from clanker.recipe.schema import Recipe
 
 USABLE_SHARE = 0.88  # of a card; the rest goes to the CUDA context and to fragmentation
 _HEAD_CHUNK_ROWS = 2048
+_CHIP_TOKENS = 8192
 _DRAFT_CHUNK_TOKENS, _DRAFT_CHUNK_LOGITS = 1024, 2**26
 _BACKWARD_FACTOR = 1.25  # a layer's backward pass at its peak, over what its forward pass keeps
 
@@ -105,6 +106,37 @@ class Memory:
         else:
             head = (4 + 2 * size) * table + scoring * chunk
         return head + self._streams * (12 + 2 * size) * width * tokens
+
+
+@dataclass(frozen=True)
+class ChipMemory(Memory):
+    """One chip of a TPU. It is arithmetic alone, which no compiler's count has confirmed."""
+
+    compiled: bool = False  # XLA may keep all that uncompiled torch does
+    chips: int = 1
+
+    def fit(
+        self, rows: int, row_len: int, card_bytes: float, recompute: bool = False
+    ) -> MicroBatching | None:
+        """Short rows share a pass until that fills the chip's arithmetic."""
+        counts = range(min(max(_CHIP_TOKENS // row_len, 1), rows), 0, -1)
+        return super().fit(next(n for n in counts if rows % n == 0), row_len, card_bytes, recompute)
+
+    def resident(self) -> int:
+        """Its share of the state, of the step's gradient, and of a micro-batch's."""
+        gradient = 4 * self.recipe.trainable_parameters(self.vocab_size)
+        return (super().resident() + gradient) // self.chips
+
+    def _at_head(self, tokens: int) -> int:
+        """The tables are gathered whole, in fp32, and so are their gradients."""
+        shape = self.recipe.model
+        tables = (1 if shape.tie_embeddings else 2) * 8 * self.vocab_size * shape.d_model
+        logits = 12 * self.vocab_size * _HEAD_CHUNK_ROWS
+        return tables + logits + self._streams * 16 * shape.d_model * tokens
+
+    def peak_bytes(self, tokens: int, recompute: bool) -> float:
+        """With recomputation, the tables stay while a layer is at its peak."""
+        return super().peak_bytes(tokens, recompute) + recompute * self._at_head(0)
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ from clanker.recipe.flops import state_bytes
 from clanker.recipe.resolve import asks_for_drafter, check_agrees, find_size, new_recipe
 from clanker.recipe.schema import Recipe
 from clanker.recipe.step_size import check_epochs, follows_data
+from clanker.recipe.xla_support import check_trains_on_xla
 from clanker.run_control.fitting import fitted_to
 from clanker.run_control.given_data import check_data
 from clanker.run_control.health import given_up_message
@@ -75,6 +76,7 @@ class OpenRun:
 
 
 def open_run(request: SessionRequest, ranks: int = 1) -> OpenRun:
+    ranks = request.gpus.chips or ranks  # which a new run's batch must fill
     with open_history(request.folder, request.options.mirror, request.name) as history:
         # Resolve what is learned, and for how long.
         plan = _resolve(history, request.options, ranks)
@@ -84,9 +86,7 @@ def open_run(request: SessionRequest, ranks: int = 1) -> OpenRun:
             raise UsageError(given_up_message(history.newest))
         will_train = not is_finished(history.newest, plan.budget)
         if will_train and not request.prepare_only:
-            choose_device(plan.recipe.size, request.options.session.device, request.gpus)
-            if plan.recipe.drafter:
-                require_extra("transformers", "draft", "A drafter")
+            _check_device(request, plan.recipe)
         estimate, data = request.data.estimate(plan), None
         record, deadline = history.record, request.deadline
         max_dollars = request.max_dollars or (record.max_dollars if record else None)
@@ -165,6 +165,14 @@ def _resolve(history: History, options: TrainOptions, ranks: int) -> RunPlan:
     needs_parent = recipe.stores_parent_elsewhere or not history.newest
     source = find_parent(stored, init_from, is_needed=needs_parent)
     return RunPlan(recipe, budget or stored.budget, history, source)
+
+
+def _check_device(request: SessionRequest, recipe: Recipe) -> None:
+    session = request.options.session
+    if choose_device(recipe.size, session.device, request.gpus) == "xla":
+        check_trains_on_xla(recipe, session.precision)
+    if recipe.drafter:
+        require_extra("transformers", "draft", "A drafter")
 
 
 def _get_data(

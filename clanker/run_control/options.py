@@ -26,7 +26,9 @@ class SessionOptions:
     )
     stop_at_step: int | None = option("Save and stop once this many steps are done.", COUNT)
     device: str | None = option(
-        "Where to train.", click.Choice(["cuda", "cpu"]), if_unset="cuda; tiny also takes a CPU"
+        "Where to train. xla is whatever devices JAX finds.",
+        click.Choice(["cuda", "cpu", "tpu", "xla"]),
+        if_unset="a TPU or cuda; tiny also takes a CPU",
     )
     precision: str | None = option(
         "The type of the matrix products. Weights stay in fp32.",

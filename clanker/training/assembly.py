@@ -19,7 +19,7 @@ from clanker.run_control.options import SessionOptions
 from clanker.system.processes import on_stop_signals
 from clanker.training.batches import Batches
 from clanker.training.ending import Ending
-from clanker.training.engines.base import Engine
+from clanker.training.engines.base import Engine, LanguageModelEngine
 from clanker.training.engines.pytorch.engine import build_engine
 from clanker.training.ranks import Ranks
 from clanker.training.saver import Saver
@@ -41,6 +41,7 @@ class SessionContext:
     ranks: Ranks
     supervisor: Supervisor
     on_step: OnStep | None = None
+    chips: int = 0  # of a TPU, which one rank drives
 
 
 def run_session(
@@ -72,7 +73,13 @@ def run_session(
 def _language_model_parts(
     run: OpenRun, data: DataFolder, batches: Batches, context: SessionContext
 ) -> Parts:
-    engine = build_engine(run, context.options, context.device_type, context.ranks)
+    engine: LanguageModelEngine
+    if context.device_type == "xla":
+        from clanker.training.engines.xla.engine import build_xla_engine
+
+        engine = build_xla_engine(run, context.options)
+    else:
+        engine = build_engine(run, context.options, context.device_type, context.ranks)
     rehearse(run, engine, lambda stage: batches.draw(stage, 0, 0), context)
     has_parent = run.record.parent is not None
     return engine, Validator(engine, data, run.recipe, context.ranks, has_parent), Session
@@ -111,7 +118,12 @@ def _leader_services(
         return ", ".join(parts)
 
     reporter = Reporter(
-        run, options, engine.hardware, context.ranks.count, session_line, context.on_step
+        run,
+        options,
+        engine.hardware,
+        context.chips or context.ranks.count,
+        session_line,
+        context.on_step,
     )
     stack.callback(reporter.close)
     third = time_box.seconds_left() / 3
@@ -129,7 +141,8 @@ def rehearse(
     """Try the shape of every stage still to come, so that none fails hours from now."""
     progress = run.budget_schedule.progress(run.counters)
     ahead = [stage for stage in run.recipe.stages if stage.until > progress]
-    for shape, stage in {run.recipe.step_shape(stage): stage for stage in ahead}.items():
+    kinds = {(run.recipe.step_shape(s), context.chips and s.objective): s for s in ahead}
+    for (shape, _), stage in kinds.items():
         began = time.monotonic()
         fit = engine.rehearse(batch_of(stage), shape)
         if context.device_type == "cpu" and shape == run.recipe.step_shape(ahead[0]):

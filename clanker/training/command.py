@@ -32,7 +32,9 @@ _SUPERVISED_VARIABLE = "_CLANKER_SUPERVISED"
 def train(request: SessionRequest, on_step: OnStep | None = None) -> int:
     """Returns the exit code. Rank 0 opens the run and ends the session, and calls `on_step`."""
     ranks, options = Ranks.from_environment(), request.options.session
-    cuda = options.device != "cpu" and request.gpus.count > 0
+    cuda = options.device != "cpu" and request.gpus.count > 0 and not request.gpus.chips
+    if request.gpus.chips and ranks.count > 1:
+        raise UsageError("One process drives all of a TPU's chips. Start a single one.")
     if cuda and ranks.local_rank >= request.gpus.count:
         raise UsageError(
             f"There are more ranks than this machine's {request.gpus.count} GPUs. Start one "
@@ -61,7 +63,9 @@ def train(request: SessionRequest, on_step: OnStep | None = None) -> int:
                     data = _verified_data(run, request)
                 from clanker.training.assembly import SessionContext, run_session  # loads torch
 
-                context = SessionContext(options, device_type, ranks, supervisor, on_step)
+                context = SessionContext(
+                    options, device_type, ranks, supervisor, on_step, request.gpus.chips
+                )
                 reason = run_session(run, data, context, ending, stack)
         except (Exception, KeyboardInterrupt) as error:
             supervisor.begin_ending()

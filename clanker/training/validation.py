@@ -123,8 +123,10 @@ class Validator:
             prompts.append(spans.tokens[start : start + length].tolist())
         objective, context = self._objective(stage), self._recipe.seq_len
         try:
+            if (runner := self._engine.runner()) is None:
+                return []
             stop_ids = stop_ids_of(self._data.meta.chat, tokenizer)
-            generator = Generator(self._engine.runner(), stage.kind, objective, tokenizer, context)
+            generator = Generator(runner, stage.kind, objective, tokenizer, context)
             requests = [Request((ids, _SAMPLE_TOKENS), stop_ids) for ids in prompts]
             samples = generator.run(
                 requests, SamplingOptions("ancestral", steps=_SAMPLE_TOKENS // 2)

@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -18,11 +19,17 @@ secrets = types.SimpleNamespace(get={{"HF_TOKEN": {TOKEN!r}}}.get)
 sys.modules["google.colab"] = types.SimpleNamespace(userdata=secrets)
 sys.modules["google.colab.errors"] = types.SimpleNamespace(Error=Exception)
 """
+KAGGLE_KERNEL = f"""
+import os, sys, types
+os.environ["KAGGLE_KERNEL_RUN_TYPE"] = "Interactive"
+client = types.SimpleNamespace(get_secret={{"HF_TOKEN": {TOKEN!r}}}.get)
+sys.modules["kaggle_secrets"] = types.SimpleNamespace(UserSecretsClient=lambda: client)
+"""
 
 
-def run_cells(folder, env, kernel="", **settings):
+def run_cells(folder, env, kernel="", notebook="first_gpu", **settings):
     """As a new machine would, with `settings` in place of the first cell's."""
-    cells = json.loads((ROOT / "docs/first_gpu.ipynb").read_text())["cells"]
+    cells = json.loads((ROOT / f"docs/{notebook}.ipynb").read_text())["cells"]
     first, *rest = ("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
     own = (f"{name} = {value!r}" for name, value in settings.items())
     folder.mkdir()
@@ -72,3 +79,23 @@ def test_colabs_secret_reaches_the_trainer_and_is_neither_shown_nor_stored(hub, 
     files = [path for top in (tmp_path, Path(env["HF_HOME"])) for path in top.rglob("*")]
     written = b"".join(path.read_bytes() for path in files if path.is_file())
     assert TOKEN not in said and TOKEN.encode() not in written
+
+
+@pytest.mark.slow
+def test_the_tpus_notebook_goes_on_from_kaggle_to_colab_without_its_source(hub, corpus, tmp_path):
+    env = {name: value for name, value in hub.env().items() if name != "HF_TOKEN"}
+    source = shutil.copy(corpus, tmp_path)
+    options = [*map(str, QUICK), "--recipe", "plain", "--steps", "4", "--vocab-size", "300"]
+    sessions = {
+        "kaggle": (
+            KAGGLE_KERNEL,
+            [*options, "--device", "xla", "--source", source, "--stop-at-step", "2"],
+        ),
+        "colab": (COLAB_KERNEL, [*options, "--device", "cpu"]),
+    }
+    for name, (kernel, flags) in sessions.items():
+        settings = {"HF_REPO": "me/mine", "OPTIONS": flags, "WORK": str(tmp_path / name)}
+        said = run_cells(tmp_path / name, env, kernel, "free_tpu", **settings)
+        assert TOKEN not in said
+        Path(source).unlink(missing_ok=True)
+    assert "finished" in said and hub.steps("me/mine")[-1] == 4

@@ -2,7 +2,7 @@
 
 The loop, the saver and validation know only these protocols. A `Batch` is a whole step's, on the
 host, and each rank's engine takes its own share of it. Validation's samples come from torch's
-`Runner`, so another engine copies its weights into a `Network` for them.
+`Runner`, so another engine has them only while a `Network` holds its weights.
 """
 
 import math
@@ -80,5 +80,5 @@ class LanguageModelEngine(Engine, Protocol):
     def validate(self, batch: Batch) -> np.ndarray:
         """The cross-entropy at each scored position, and 0 where it is another rank's share."""
 
-    def runner(self) -> Runner:
-        """Decodes with the present weights, for validation's samples."""
+    def runner(self) -> Runner | None:
+        """Decodes with the present weights, for validation's samples. None if it cannot now."""

@@ -15,6 +15,7 @@ from torch.optim.adamw import adamw
 from clanker.recipe.schema import Optimizer as Settings
 from clanker.training.ranks import Ranks
 
+ADAM_EPSILON = 1e-10
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
 _STACK_NUMBERS = 1 << 25  # per rank and call, which bounds the memory of the temporaries
@@ -33,6 +34,10 @@ def orthogonalize(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     return x.mT if tall else x
 
 
+def muon_scale(rows: int, columns: int) -> float:
+    return max(1, rows / columns) ** 0.5
+
+
 class Optimizer:
     def __init__(
         self, network: torch.nn.Module, settings: Settings, ranks: Ranks, dtype: torch.dtype
@@ -42,20 +47,22 @@ class Optimizer:
         self._muon: dict[torch.Size, list[str]] = defaultdict(list)
         self._adamw: dict[tuple[float, float], list[str]] = defaultdict(list)
         self.state: dict[str, Tensor] = {}
+        self.rates: dict[str, tuple[float, float]] = {}  # each weight's learning rate and decay
         for name, weight in self._weights.items():
-            self.state[f"{name}.momentum"] = torch.zeros_like(weight)
             is_matrix = weight.ndim == 2 and name.startswith(("layers", "fc."))
-            if is_matrix and settings.kind == "muon":
-                self._muon[weight.shape].append(name)
-                continue
-            self.state[f"{name}.variance"] = torch.zeros_like(weight)
             if is_matrix:
-                self._adamw[settings.matrix_lr, settings.weight_decay].append(name)
+                self.rates[name] = settings.matrix_lr, settings.weight_decay
             elif weight.ndim == 1:
-                self._adamw[settings.norm_lr, 0.0].append(name)
+                self.rates[name] = settings.norm_lr, 0.0
             else:  # a tied embedding moves at the head's pace
                 lr = settings.head_lr if weight is network.head else settings.embedding_lr
-                self._adamw[lr, 0.0].append(name)
+                self.rates[name] = lr, 0.0
+            self.state[f"{name}.momentum"] = torch.zeros_like(weight)
+            if is_matrix and settings.kind == "muon":
+                self._muon[weight.shape].append(name)
+            else:
+                self.state[f"{name}.variance"] = torch.zeros_like(weight)
+                self._adamw[self.rates[name]].append(name)
 
     @torch.no_grad()
     def step(self, lr_scale: float, updates_before: int) -> None:
@@ -88,7 +95,7 @@ class Optimizer:
             beta2=self._settings.betas[1],
             lr=lr,
             weight_decay=weight_decay,
-            eps=1e-10,
+            eps=ADAM_EPSILON,
             maximize=False,
         )
 
@@ -100,7 +107,7 @@ class Optimizer:
         if self._settings.weight_decay:
             torch._foreach_mul_(weights, 1 - lr * self._settings.weight_decay)
         for weight, update in zip(weights, self._updates(grads), strict=False):
-            weight.add_(update, alpha=-lr * max(1, rows / columns) ** 0.5)
+            weight.add_(update, alpha=-lr * muon_scale(rows, columns))
 
     def _updates(self, grads: list[Tensor]) -> Tensor:
         each = math.ceil(len(grads) / self._ranks.count)

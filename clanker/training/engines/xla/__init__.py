@@ -1,0 +1,1 @@
+"""The engine on JAX, for a TPU. Nothing outside this folder imports JAX."""
