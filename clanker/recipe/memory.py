@@ -3,7 +3,7 @@
 `python -m benchmarks.cuda_code` holds the estimate to a count of the compiled code's buffers.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from clanker.recipe.flops import state_bytes
 from clanker.recipe.schema import Recipe
@@ -112,7 +112,6 @@ class Memory:
 class ChipMemory(Memory):
     """One chip of a TPU. It is arithmetic alone, which no compiler's count has confirmed."""
 
-    compiled: bool = False  # XLA may keep all that uncompiled torch does
     chips: int = 1
 
     def fit(
@@ -122,21 +121,19 @@ class ChipMemory(Memory):
         counts = range(min(max(_CHIP_TOKENS // row_len, 1), rows), 0, -1)
         return super().fit(next(n for n in counts if rows % n == 0), row_len, card_bytes, recompute)
 
+    def peak_bytes(self, tokens: int, recompute: bool) -> float:
+        """What a layer keeps is stored unfused, and what is recomputed is fused."""
+        return Memory.peak_bytes(replace(self, compiled=recompute), tokens, recompute)
+
     def resident(self) -> int:
-        """Its share of the state, of the step's gradient, and of a micro-batch's."""
-        gradient = 4 * self.recipe.trainable_parameters(self.vocab_size)
-        return (super().resident() + gradient) // self.chips
+        """Its share of the state and of two gradients, and the whole tables with their own."""
+        shape, gradient = self.recipe.model, 4 * self.recipe.trainable_parameters(self.vocab_size)
+        tables = (1 if shape.tie_embeddings else 2) * 8 * self.vocab_size * shape.d_model
+        return (super().resident() + gradient) // self.chips + tables
 
     def _at_head(self, tokens: int) -> int:
-        """The tables are gathered whole, in fp32, and so are their gradients."""
-        shape = self.recipe.model
-        tables = (1 if shape.tie_embeddings else 2) * 8 * self.vocab_size * shape.d_model
         logits = 12 * self.vocab_size * _HEAD_CHUNK_ROWS
-        return tables + logits + self._streams * 16 * shape.d_model * tokens
-
-    def peak_bytes(self, tokens: int, recompute: bool) -> float:
-        """With recomputation, the tables stay while a layer is at its peak."""
-        return super().peak_bytes(tokens, recompute) + recompute * self._at_head(0)
+        return logits + self._streams * 16 * self.recipe.model.d_model * tokens
 
 
 @dataclass(frozen=True)
