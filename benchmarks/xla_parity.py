@@ -72,16 +72,32 @@ def compare(work: Workload, ours: Any, theirs: TorchEngine) -> dict[str, float]:
     return errors
 
 
-def on_xla(case: str, precision: str, seq_len: int, batch: int) -> dict[str, float]:
-    work, kernels = (
-        workload(case, seq_len, batch),
-        Kernels(DTYPES[precision], recompute=case == "block"),
-    )
+def first_update(work: Workload, ours: Any, theirs: TorchEngine) -> dict[str, float]:
+    """How each rule turns an error of the gradients into one of the update."""
+    stage = work.recipe.stages[-1]
+    shape, (batch,) = work.recipe.step_shape(stage), work.batches(stage, 1)
+    before = {name: weight.clone() for name, weight in theirs.state().weights.items()}
+    for engine in (ours, theirs):
+        engine.step(batch, shape, 1.0, 0)
+    states, errors = (ours.snapshot(), theirs.state()), {}
+    adamw = [name for name in before if f"{name}.variance" in states[1].optimizer]
+    for rule, names in (("adamw", adamw), ("muon", before.keys() - adamw)):
+        if names:
+            grads = [{n: each.optimizer[f"{n}.momentum"] for n in names} for each in states]
+            updates = [{n: each.weights[n] - before[n] for n in names} for each in states]
+            errors[f"{rule}_gradients"] = worst_error(*grads)
+            errors[f"{rule}_update"] = worst_error(*updates)
+            if rule == "adamw":
+                flips = ((grads[0][n] * grads[1][n] < 0).float().mean() for n in names)
+                errors["adamw_flipped_signs"] = float(max(flips))
+    return errors
+
+
+def xla_engine(work: Workload, precision: str, recompute: bool) -> XlaEngine:
+    kernels = Kernels(DTYPES[precision], recompute=recompute)
     engine = XlaEngine(work.config, work.recipe, kernels, jax.devices(), micro_batch=1)
     engine.load(None, None)
-    return compare(work, engine, torch_engine(work, precision)) | {
-        "compilations": len(engine.steps)
-    }
+    return engine
 
 
 def main() -> None:
@@ -94,11 +110,15 @@ def main() -> None:
     jax.config.update("jax_num_cpu_devices", 8)
     results = {}
     for case in asked.cases:
-        results[case] = on_xla(case, asked.precision, asked.seq_len, asked.batch)
-        if asked.precision == "bf16":  # what rounding alone does, with no JAX
-            work = workload(case, asked.seq_len, asked.batch)
+        work = workload(case, asked.seq_len, asked.batch)
+        ours = xla_engine(work, asked.precision, recompute=case == "block")
+        theirs = torch_engine(work, asked.precision)
+        if asked.precision == "fp32":
+            results[case] = compare(work, ours, theirs) | {"compilations": len(ours.steps)}
+        else:
+            results[case] = first_update(work, ours, theirs)
             engines = (torch_engine(work, precision) for precision in ("bf16", "fp32"))
-            results[f"{case}, torch's bf16 against its fp32"] = compare(work, *engines)
+            results[f"{case}, torch's bf16 against its fp32"] = first_update(work, *engines)
     show(results, asked.json)
 
 

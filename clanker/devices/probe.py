@@ -32,9 +32,7 @@ class Gpus:
     count: int = 0
     name: str = ""
     problem: str = ""
-    chips: int = (
-        0  # if JAX drives them. They are then counted as one device, since one process does
-    )
+    chips: int = 0  # those that JAX drives. One process has them all, so `count` is then 1
 
 
 def probe(asked: str | None = None) -> Gpus:

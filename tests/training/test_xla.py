@@ -1,13 +1,13 @@
 """The engine on JAX, on virtual CPU devices. JAX runs only in processes of its own."""
 
 import json
-import shutil
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 
+from benchmarks.xla_twin import XLA_STEP, on_chips, there_and_back
 from clanker.devices import probe
 from clanker.errors import UsageError
 from clanker.planning.parents import PARENTS
@@ -16,18 +16,8 @@ from clanker.recipe.resolve import new_recipe
 from clanker.recipe.xla_support import check_trains_on_xla
 from clanker.run_folder.metrics import of_kind, read_metrics
 from clanker.run_folder.run import RunFolder
-from tests.support.commands import (
-    KILL,
-    ROOT,
-    WAIT_FOR_SAVES,
-    Command,
-    before_call,
-    clanker,
-    clean_environment,
-)
+from tests.support.commands import ROOT, before_call, clanker, clean_environment
 from tests.support.runs import assert_close_weights, logged, status
-
-XLA_STEP = "clanker.training.engines.xla.engine:XlaEngine.step"
 
 
 def python(*arguments):
@@ -37,11 +27,6 @@ def python(*arguments):
     )
     assert result.returncode == 0, result.stderr
     return [json.loads(line) for line in result.stdout.splitlines()]
-
-
-def on_chips(count, *arguments, env=None, **settings):
-    env = {"JAX_NUM_CPU_DEVICES": str(count), **(env or {})}
-    return Command(*arguments, "--device", "xla", env=env, **settings).wait(900)
 
 
 @pytest.mark.parametrize(
@@ -89,33 +74,9 @@ print(needed_tiles(Pack(*(each[0, 0] for each in packs)), shape).astype(int).tol
 def test_a_run_goes_to_xla_and_back_through_a_kill_a_rollback_and_the_mirror(
     train, run, hub, tmp_path
 ):
-    wreck = (
-        "from clanker.training import session\n"
-        "step = session.Session._step\n"
-        "def wrecking(self):\n"
-        "    step(self)\n"
-        "    if self.counters.step == 17 and not self._rollbacks:\n"
-        "        for weight in self.engine.snapshot().weights.values(): weight.mul_(-40)\n"
-        "        if hasattr(self.engine, 'steps'):\n"
-        "            self.engine._state = self.engine._programs.placement.send()\n"
-        "        else:\n"
-        "            for weight in self.engine.state().weights.values(): weight.mul_(-40)\n"
-        "session.Session._step = wrecking\n"
-    )
-    train = [*train, "--steps", 40, "--ckpt-every", 5, "--val-every", 20, "--recipe", "blocks"]
-    clanker(*train, "--ckpt-dir", twin := tmp_path / "twin", hook=WAIT_FOR_SAVES + wreck).ok()
-
-    train += ["--hf-repo", "you/name", "--mirror-minutes", 0]
-    clanker(*train, "--stop-at-step", 6, env=hub.env()).ok()
-    shutil.rmtree(run)
-    kill = WAIT_FOR_SAVES + before_call(XLA_STEP, f"if calls == 7: {KILL}")
-    killed = on_chips(3, *train, hook=kill, env=hub.env())
-    assert killed.code != 0 and "leaves 33% of the 3 chips idle" in killed.err
-    resumed = on_chips(2, *train, "--stop-at-step", 39, hook=WAIT_FOR_SAVES + wreck, env=hub.env())
-    assert "back to step 15" in resumed.ok().err
-    shutil.rmtree(run)
-    clanker(*train, env=hub.env()).ok()
-
+    train = [*train, "--val-every", 20, "--recipe", "blocks"]
+    log = there_and_back(train, 40, run, twin := tmp_path / "twin", hub)
+    assert "leaves 33% of the 3 chips idle" in log
     assert dict(logged(run)) == pytest.approx(dict(logged(twin)), rel=1e-3)
     ours, theirs = (
         of_kind(read_metrics(each / "metrics.jsonl"), "validation") for each in (run, twin)

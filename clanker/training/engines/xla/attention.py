@@ -7,6 +7,7 @@ documents.
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -34,9 +35,10 @@ def splash_attention(
         fetched = jax.lax.cummax(jnp.where(needed, numbers, first), axis)
         return MaskInfo(fetched[None], None, needed[None].astype(jnp.int8), None, codes)
 
-    kernel = splash.SplashAttentionKernel(
+    sizes: Any = [shape.tile] * 8  # of queries and of keys, in each of the three kernels
+    kernel: Any = splash.SplashAttentionKernel(
         *(tiles(1), tiles(1), tiles(0)),  # forward, for the queries' gradient, and for the keys'
-        block_sizes=splash.BlockSizes(*[shape.tile] * 8),
+        block_sizes=splash.BlockSizes(*sizes),
         is_mqa=False,
         save_residuals=False,
         mask_value=-1e30,

@@ -5,6 +5,7 @@ Nothing else reads it, unless no step has been taken since.
 """
 
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -210,7 +211,7 @@ class XlaEngine:
 def build_xla_engine(run: OpenRun, options: SessionOptions) -> XlaEngine:
     meta, devices = run.record.data, jax.local_devices()
     is_tpu = devices[0].platform == "tpu"
-    if is_tpu and not jax.config.jax_compilation_cache_dir:
+    if is_tpu and "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         cache = run.folder.path.absolute().parent / ".cache/jax"
         jax.config.update("jax_compilation_cache_dir", str(cache))
     precision = options.precision or ("bf16" if is_tpu else "fp32")

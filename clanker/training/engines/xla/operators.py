@@ -6,6 +6,7 @@ replayed from a table. JAX differentiates and compiles the replay.
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -81,7 +82,8 @@ def in_jax(
     arrays, structure = jax.tree.flatten(arguments)
     with FakeTensorMode(), torch.no_grad():
         outlines = [torch.empty(each.shape, dtype=_TORCH_TYPES[each.dtype]) for each in arrays]
-        trace = make_fx(lambda *flat: function(*structure.unflatten(flat)), tracing_mode="fake")
+        nested = partial(jax.tree.unflatten, structure)
+        trace = make_fx(lambda *flat: function(*nested(flat)), tracing_mode="fake")
         *nodes, output = trace(*outlines).graph.nodes
     values, table = dict(zip(nodes, arrays, strict=False)), {**_OPERATORS, "attend": attend}
     for node in nodes[len(arrays) :]:

@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,14 +21,14 @@ Edges = Sequence[tuple[int, int]]  # where each pack starts and stops among a ba
 
 
 class Pack(NamedTuple):
-    """Each array has an entry for each position."""
+    """Each array has an entry for each position. They are NumPy's on the host, and JAX's after."""
 
-    tokens: np.ndarray
-    positions: np.ndarray
-    first_key: np.ndarray  # the clean tokens that it sees start here, with its span,
-    key_stop: np.ndarray  # and stop here. A noisy token also sees its own block
-    targets: np.ndarray
-    weights: np.ndarray
+    tokens: Any
+    positions: Any
+    first_key: Any  # the clean tokens that it sees start here, with its span,
+    key_stop: Any  # and stop here. A noisy token also sees its own block
+    targets: Any
+    weights: Any
 
 
 @dataclass(frozen=True)
