@@ -80,10 +80,11 @@ def first_update(work: Workload, ours: Any, theirs: TorchEngine) -> dict[str, fl
     for engine in (ours, theirs):
         engine.step(batch, shape, 1.0, 0)
     states, errors = (ours.snapshot(), theirs.state()), {}
-    adamw = [name for name in before if f"{name}.variance" in states[1].optimizer]
+    stored = {name: name.removeprefix("model.") for name in before}  # as the optimizer names it
+    adamw = [name for name in before if f"{stored[name]}.variance" in states[1].optimizer]
     for rule, names in (("adamw", adamw), ("muon", before.keys() - adamw)):
         if names:
-            grads = [{n: each.optimizer[f"{n}.momentum"] for n in names} for each in states]
+            grads = [{n: each.optimizer[f"{stored[n]}.momentum"] for n in names} for each in states]
             updates = [{n: each.weights[n] - before[n] for n in names} for each in states]
             errors[f"{rule}_gradients"] = worst_error(*grads)
             errors[f"{rule}_update"] = worst_error(*updates)

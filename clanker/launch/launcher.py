@@ -31,9 +31,8 @@ def run_folder(options: LaunchOptions, machine: MachineOptions) -> RunFolder:
 def launch(options: LaunchOptions, machine: MachineOptions, started: float) -> int:
     folder, session = run_folder(options, machine), options.train.session
     gpus = Gpus() if machine.prepare_only else probe(session.device)
-    if (
-        gpus.count and not gpus.chips and session.compile != "off"
-    ):  # before the data, which can take long
+    # Before the data, which can take long.
+    if gpus.count and not gpus.chips and session.compile != "off":
         warn_of_missing_build_tools()
     card_name = machine.plan_for or ("" if gpus.chips else gpus.name)
     request = SessionRequest(

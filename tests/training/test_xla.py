@@ -81,9 +81,9 @@ def test_a_run_goes_to_xla_and_back_through_a_kill_a_rollback_and_the_mirror(
     ours, theirs = (
         of_kind(read_metrics(each / "metrics.jsonl"), "validation") for each in (run, twin)
     )
-    assert [e["step"] for e in ours] == [20, 39, 40] and ours[0]["samples"]
+    assert [e["step"] for e in ours] == [6, 20, 39, 40] and ours[1]["samples"]
     for key in ("val_nelbo", "val_causal_loss"):
-        assert [e[key] for e in ours[::2]] == pytest.approx([e[key] for e in theirs], rel=1e-3)
+        assert [e[key] for e in ours[1::2]] == pytest.approx([e[key] for e in theirs], rel=1e-3)
     assert_close_weights(run, twin, 1e-2)
 
 
