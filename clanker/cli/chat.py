@@ -22,7 +22,7 @@ from clanker.inference.options import (
     SamplingOptions,
 )
 from clanker.options import COUNT, flag, option
-from clanker.serving.options import CapacityOptions, ListenOptions
+from clanker.serving.options import PORT, CapacityOptions, ListenOptions
 
 if TYPE_CHECKING:
     from clanker.inference.text_model import TextModel
@@ -39,6 +39,7 @@ class ChatOptions:
     )
     template_arg: tuple[str, ...] | None = template_arg_option()
     web: bool | None = flag("Use a page in the browser, which also completes and rewrites text.")
+    port: int = option("The port of --web; 0 takes a free one.", PORT, default=0)
 
 
 @command_of(
@@ -99,10 +100,8 @@ def _in_browser(
     from clanker.export.engines import refuse_to_serve_drafter
 
     refuse_to_serve_drafter(files)
-    server, listening = (
-        import_extra("clanker.serving.server", "serve", "--web"),
-        ListenOptions(port=0),
-    )
+    server = import_extra("clanker.serving.server", "serve", "--web")
+    listening = ListenOptions(port=options.port)
     from clanker.inference.loaded_model import LoadedModel
     from clanker.serving.service import Service
 

@@ -69,7 +69,10 @@ class ChatText:
         """One, unless the template rewrites earlier turns. Raises UsageError if it cannot serve."""
         chat = self._for_template(conversation)
         if chat.tools and not self._chat.mentions("tools"):
-            raise UsageError("The chat template drops the tools, since it has no form for any.")
+            raise UsageError(
+                "The chat template drops the tools, since it has no form for any. Leave them out, "
+                "or use a model whose template has one."
+            )
         whole = self._render(chat, chat.messages, chat.is_prompt)
         self._check_nothing_is_dropped(chat)
         if chat.is_prompt:

@@ -1,6 +1,6 @@
 """General English text on which a run is held against its parent, to show what it has forgotten.
 
-A language model wrote these passages for that purpose, so they are in nobody's training data. They
+A language model wrote these texts for that purpose, so they are in nobody's training data. They
 must not change, since a parent and its run may be scored by different releases.
 """
 
@@ -108,3 +108,23 @@ PASSAGES = (
         "third in the table, four points behind the leaders."
     ),
 )
+
+# A chat model can lose its answers, and keep its loss. Each has a word that a right answer holds.
+QUESTIONS = {
+    "What is the capital of Italy?": "Rome",
+    "What is the capital of Egypt?": "Cairo",
+    "Who painted the Mona Lisa?": "Vinci",
+    "Who wrote Romeo and Juliet?": "Shakespeare",
+    "Who was the first president of the United States?": "Washington",
+    "Which planet is the largest?": "Jupiter",
+    "Which planet is called the red planet?": "Mars",
+    "What do bees make?": "honey",
+    "What colour is grass?": "green",
+    "What is the chemical formula of water?": "H2O",
+    "When did the Second World War end?": "1945",
+    "What language is spoken in Brazil?": "Portuguese",
+    "What is the largest ocean?": "Pacific",
+    "What is the highest mountain on Earth?": "Everest",
+    "What is the opposite of hot?": "cold",
+    "How many days are in a leap year?": "366",
+}

@@ -94,7 +94,8 @@ With clankerDiffusion installed:
 def model_card(model: ModelFiles, vocab_size: int, *, has_chat: bool) -> str:
     made = model.provenance
     assert made is not None
-    by_whom = ", by its parent" if made.recipe.trains_noisy_only else ""
+    is_inherited = made.init_from and made.recipe.trained_context(made.progress) < model.context
+    by_whom = ", by its parent" if made.recipe.trains_noisy_only or is_inherited else ""
     facts = {
         "Parameters": f"{model.shape.parameters(vocab_size):,}",
         "Trained on": f"{made.tokens:,} tokens ({made.progress:.0%} of its budget)",

@@ -208,7 +208,10 @@ def _samples(run: RunView) -> str:
         for event in shown
     ]
     header = ["Step", *(f"Prompt {number}" for number in range(1, len(rows[0])))]
-    return f"<h2>Samples of {_text(run.status.name)}</h2>{table(header, rows)}"
+    kind, note = run.recipe.stages[-1].kind, ""
+    if kind.denoises and kind.has_causal_mode and not run.recipe.drafter:
+        note = "<p>These are by diffusion. Left to right, as in chat, it usually writes better.</p>"
+    return f"<h2>Samples of {_text(run.status.name)}</h2>{note}{table(header, rows)}"
 
 
 def _sessions(run: RunView) -> str:

@@ -105,8 +105,11 @@ class Reporter:
             )
         elif "val_nelbo" in values:
             bound = (values["val_nelbo"], values["val_stderr"], values["val_bits_per_byte"])
+            exact = values.get("val_causal_loss", bound[0])
+            beside = "" if exact == bound[0] else f" Left to right, its loss is {exact:.3f}."
             log.info(
-                "Step %d: validation bound %.3f ± %.3f nats, %.3f bits per byte.", step, *bound
+                "Step %d: validation bound %.3f ± %.3f nats, %.3f bits per byte.%s",
+                *(step, *bound, beside),
             )
         else:
             log.info("Step %d: validation next-token loss %.3f.", step, values["val_causal_loss"])

@@ -115,7 +115,8 @@ def long_form(plan: Plan, hours: float) -> str:
         f"{format_bytes(table['data_bytes'])} for data",
         "Mirror": f"{format_bytes(table['mirror_bytes'])} at most",
         "Sessions": f"{table['sessions']} of {hours:g} h, for {_hours(plan)} h of steps",
-        "Cost": f"${table['dollars']:,.2f}, at ${plan.machine.dollars_per_hour:.2f} an hour",
+        "Cost": f"${table['dollars']:,.2f}, at ${plan.machine.dollars_per_hour:.2f} an hour, "
+        "with each session's start and end",
     }
     pairs = zip(plan.recipe.stages, plan.stage_tokens, strict=True)
     stages = (_stage_line(plan, stage, tokens) for stage, tokens in pairs)
@@ -201,10 +202,12 @@ def _stage_line(plan: Plan, stage: Stage, tokens: float) -> str:
 
 
 def _hours(plan: Plan) -> str:
-    return f"{plan.hours:,.0f}" if plan.hours >= 100 else f"{plan.hours:.3g}"
+    return f"{plan.hours:,.0f}" if plan.hours >= 100 else f"{max(plan.hours, 0.001):.3g}"
 
 
 def _rounded(number: float) -> str:
+    if number < 0.001:
+        return "under 0.001"
     return f"{number:.0f}" if number >= 10 else f"{number:.2g}"
 
 

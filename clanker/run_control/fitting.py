@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from clanker.console.log import counted, log
 from clanker.data.folder import DataFolder
+from clanker.planning.estimate import MOST_PASSES
 from clanker.recipe.options import RecipeOptions
 from clanker.recipe.resolve import new_recipe
 from clanker.recipe.step_size import DataSize, suited_to
@@ -25,5 +26,7 @@ def fitted_to(data: DataFolder, plan: RunPlan, options: RecipeOptions, ranks: in
             )
     budget = plan.budget
     if budget.epochs:
+        if budget.epochs > MOST_PASSES and recipe.stages[-1].kind.has_causal_mode:
+            log.warning("More than %d epochs tend to overfit. Watch the validation.", MOST_PASSES)
         budget = budget.over(epoch_tokens(data.stream("train"), recipe.seq_len))
     return replace(plan, recipe=recipe, budget=budget)

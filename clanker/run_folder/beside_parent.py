@@ -12,6 +12,7 @@ from clanker.run_folder.metrics import Event, of_kind
 from clanker.serialization.tables import Table
 
 _MUCH_NATS = 0.1  # a tenth more perplexity
+_MANY_QUESTIONS = 0.25  # of those asked
 
 
 @dataclass(frozen=True)
@@ -39,10 +40,32 @@ class Change:
 
 
 @dataclass(frozen=True)
+class RightAnswers:
+    """To general questions, through the chat template."""
+
+    parent: int
+    run: int
+    asked: int
+
+    def __str__(self) -> str:
+        text = (
+            f"Of {self.asked} general questions it answers {self.run} rightly, and its parent "
+            f"{self.parent}."
+        )
+        if self.parent - self.run >= _MANY_QUESTIONS * self.asked:
+            text += (
+                " So it has forgotten much of how to answer. Add ordinary conversations to the "
+                "--source, such as the parent's own from `clanker sample --chat --json`."
+            )
+        return text
+
+
+@dataclass(frozen=True)
 class BesideParent:
     validation: Change
     general: Change
     is_alike: bool = True  # whether both are exact losses, or both are bounds
+    answers: RightAnswers | None = None
 
     @property
     def has_forgotten(self) -> bool:
@@ -51,7 +74,7 @@ class BesideParent:
     def __str__(self) -> str:
         text = (
             f"From its parent to this model, the loss went {self.validation} on its validation "
-            f"data, and {self.general} on general text, in nats per token."
+            f"data, and {self.general} on general text, in nats per token. Lower is better."
         )
         if not self.is_alike:
             text += " One of the two is scored by a bound, which lies above its exact loss."
@@ -61,7 +84,7 @@ class BesideParent:
                 f"general text is {math.exp(min(self.general.rise, 50)):,.2f} times its parent's. "
                 "Fewer --epochs, a lower --lr-scale or a --source of general text would keep more."
             )
-        return text
+        return text if self.answers is None else f"{text} {self.answers}"
 
 
 def beside_parent_in(events: Sequence[Event], step: int) -> BesideParent | None:
@@ -75,4 +98,8 @@ def beside_parent_in(events: Sequence[Event], step: int) -> BesideParent | None:
 
 def beside(parent: Table, run: Table) -> BesideParent:
     changes = (Change.between(parent[text], run[text]) for text in ("validation", "general"))
-    return BesideParent(next(changes), next(changes), parent["is_exact"] == run["is_exact"])
+    before, after, answers = parent.get("questions"), run.get("questions"), None
+    if before and after and any(before + after):
+        answers = RightAnswers(sum(before), sum(after), len(after))
+    is_alike = parent["is_exact"] == run["is_exact"]
+    return BesideParent(next(changes), next(changes), is_alike, answers)

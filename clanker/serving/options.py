@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from clanker.errors import UsageError
 from clanker.options import COUNT, FiniteRange, Lines, WholeNumber, option
 
+PORT = WholeNumber(0, 65_535)
 MAX_BODY_BYTES = 2**21
 MAX_NEW_TOKENS = 4096
 MAX_CHOICES = 64  # in one request: its prompts times `n`
@@ -31,7 +32,7 @@ class ListenOptions:
     host: str = option(
         "The address to listen on. Any but loopback needs --api-key.", default="127.0.0.1"
     )
-    port: int = option("The port; 0 takes a free one.", WholeNumber(0, 65_535), default=8000)
+    port: int = option("The port; 0 takes a free one.", PORT, default=8000)
     api_key: str | None = option(
         "The key that clients must send. CLANKER_API_KEY keeps it out of the list of processes.",
         metavar="KEY",

@@ -1,6 +1,7 @@
 """Validation during training. It never changes the weights, and its failure loses nothing."""
 
 import time
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -8,13 +9,13 @@ import numpy as np
 import torch
 
 from clanker.console.log import log
-from clanker.data.chat_encoder import stop_ids_of
+from clanker.data.chat_encoder import chat_encoder, stop_ids_of
 from clanker.data.folder import DataFolder
 from clanker.data.rows import Rows
 from clanker.data.tokenizer import Tokenizer
-from clanker.errors import summary_of
+from clanker.errors import UsageError, summary_of
 from clanker.evaluation.bound import EvalSet
-from clanker.evaluation.general_text import PASSAGES
+from clanker.evaluation.general_text import PASSAGES, QUESTIONS
 from clanker.inference.generation import Generator
 from clanker.inference.options import SamplingOptions
 from clanker.inference.request import Request
@@ -101,6 +102,13 @@ class Validator:
             loss = eval_set.mean_and_stderr(eval_set.span_bounds(losses))[0]
             groups = [round(each, 4) for each in eval_set.group_bounds(losses)]
             scores[name] = {"loss": loss, "groups": groups}
+        if meta.chat is not None and self._ranks.rank == 0:
+            with suppress(UsageError):  # a template may refuse so plain a conversation
+                encoder = chat_encoder(meta.chat, self._tokenizer)
+                prompts = [encoder.prompt([{"role": "user", "content": q}]) for q in QUESTIONS]
+                if answers := self._write(stage, prompts, SamplingOptions(temperature=0)):
+                    pairs = zip(QUESTIONS.values(), answers, strict=True)
+                    scores["questions"] = [word.lower() in text.lower() for word, text in pairs]
         return scores
 
     def _losses(self, eval_set: EvalSet) -> torch.Tensor | None:
@@ -116,27 +124,30 @@ class Validator:
         """Continuations of fixed prompts from the validation text, or answers to its questions."""
         began, spans, tokenizer = time.monotonic(), self._eval_set(stage).spans, self._tokenizer
         starts = spans.lengths.cumsum() - spans.lengths
-        prompts = []
-        for start in starts[:: max(len(starts) // _PROMPTS, 1)][:_PROMPTS]:
+        prompts: list[list[int]] = []
+        for start in [*starts[:: max(len(starts) // _PROMPTS, 1)], *starts]:
             given = int(np.argmax(spans.scored[start:]))  # of plain text, at most its start token
-            length = given if given > 1 else _PROMPT_TOKENS
-            prompts.append(spans.tokens[start : start + length].tolist())
+            ids = spans.tokens[start : start + (given if given > 1 else _PROMPT_TOKENS)].tolist()
+            if ids not in prompts and len(prompts) < _PROMPTS:
+                prompts.append(ids)
+        texts = self._write(stage, prompts, SamplingOptions("ancestral", steps=_SAMPLE_TOKENS // 2))
+        self.seconds = (self.seconds or 0) + time.monotonic() - began
+        pairs = zip(prompts, texts, strict=False)
+        return [{"prompt": tokenizer.decode(ids), "text": text} for ids, text in pairs]
+
+    def _write(self, stage: Stage, prompts: list[list[int]], options: SamplingOptions) -> list[str]:
+        """Empty if the engine cannot sample now."""
         objective, context = self._objective(stage), self._recipe.seq_len
         try:
             if (runner := self._engine.runner()) is None:
                 return []
-            stop_ids = stop_ids_of(self._data.meta.chat, tokenizer)
-            generator = Generator(runner, stage.kind, objective, tokenizer, context)
+            stop_ids = stop_ids_of(self._data.meta.chat, self._tokenizer)
+            generator = Generator(runner, stage.kind, objective, self._tokenizer, context)
             requests = [Request((ids, _SAMPLE_TOKENS), stop_ids) for ids in prompts]
-            samples = generator.run(
-                requests, SamplingOptions("ancestral", steps=_SAMPLE_TOKENS // 2)
-            )
+            return [sample.text for sample in generator.run(requests, options)]
         except Exception as error:
             log.warning("Sampling failed (%s). Training goes on.", summary_of(error))
             return []
-        self.seconds = (self.seconds or 0) + time.monotonic() - began
-        pairs = zip(prompts, samples, strict=True)
-        return [{"prompt": tokenizer.decode(ids), "text": sample.text} for ids, sample in pairs]
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:

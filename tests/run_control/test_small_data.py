@@ -14,10 +14,10 @@ from clanker.recipe.options import RecipeOptions
 from clanker.recipe.resolve import new_recipe
 from clanker.recipe.step_size import DataSize, suited_to
 from clanker.run_control.reader import find_run
-from clanker.run_folder.beside_parent import BesideParent, Change
+from clanker.run_folder.beside_parent import BesideParent, Change, RightAnswers
 from clanker.run_folder.run import RunFolder
 from tests.support.commands import SHAPE, clanker
-from tests.support.runs import conversations, status
+from tests.support.runs import HOMES, conversations, exchange, status
 
 
 def step_for(data, ranks=1, **asked):
@@ -90,3 +90,19 @@ def test_only_a_clear_rise_on_general_text_is_forgetting():
         return "forgotten much" in str(BesideParent(Change(3, 1, 0.1), Change(*general)))
 
     assert says(2.7, 3.2, 0.05) and not says(2.7, 2.75, 0.01) and not says(2.7, 3.2, 0.4)
+
+
+def test_a_run_says_when_it_has_lost_its_parents_answers(chat_run, tmp_path):
+    lines = (
+        json.dumps({"prompt": exchange(animal, n)[0]["content"], "completion": "zz"})
+        for animal in HOMES
+        for n in range(16)
+    )
+    (tmp_path / "talks.jsonl").write_text("\n".join(lines))
+    known = {q["content"]: a["content"].split()[-1] for q, a in map(exchange, HOMES)}
+    hook = f"import clanker.training.validation as v; v.QUESTIONS = {known!r}"
+    flags = ["--init-from", chat_run, "--recipe", "causal", "--source", "talks.jsonl"]
+    said = clanker("launch", *flags, "--epochs", 5, cwd=tmp_path, hook=hook).ok()
+    assert f"answers 0 rightly, and its parent {len(HOMES)}. So it has forgotten" in said.out
+    assert "More than 4 epochs" in said.err
+    assert "forgotten" not in str(RightAnswers(parent=12, run=10, asked=16))

@@ -65,7 +65,7 @@ def test_marked_words_and_gaps_are_written_and_text_stays_text(facts_run):
         page.goto(address(client))
         page.get_by_label("Fill and rewrite").check()
         page.locator("#prompt").fill(WHOLE.replace("red", "blue"))
-        for key in ["Tab", *["ArrowRight"] * 6, "Space", "Tab", "Enter"]:
+        for key in ["Tab", *["ArrowRight"] * 6, "Space", "Control+Enter"]:
             page.keyboard.press(key)
         expect(result(page)).to_have_text(WHOLE)
         expect(page.locator(".token")).to_have_text(["red"])

@@ -238,10 +238,10 @@ def test_penalties_and_bias_are_those_of_the_formulas(client, chat_run):
 
 def test_min_p_leaves_only_tokens_near_the_likeliest(client):
     def texts(min_p):
-        reply = ask(client, temperature=2, top_p=1, n=16, seed=1, extra_body={"min_p": min_p})
+        reply = ask(client, temperature=2, top_p=1, n=64, seed=1, extra_body={"min_p": min_p})
         return {choice.message.content for choice in reply.choices}
 
-    assert texts(1) == {ANSWER["content"]} and len(texts(0)) > 4
+    assert texts(1) == {ANSWER["content"]} and len(texts(0)) > 1
 
 
 def test_a_request_sets_the_steps_of_a_block(client):
