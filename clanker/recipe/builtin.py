@@ -65,11 +65,9 @@ def builtin(name: str, size: str, d_model: int, start: Start = "scratch") -> Met
 def with_lora(method: Method, rank: int) -> Method:
     """The update is not scaled, so its learning rate falls as rsLoRA's scale does."""
     matrix_lr = float(f"{_LORA_LR * (_LORA_TUNED_RANK / rank) ** 0.5:.2g}")
-    optimizer = replace(
-        _PRETRAINED_OPTIMIZER, matrix_lr=matrix_lr, norm_lr=0.01, betas=(0.9, 0.999)
-    )
-    schedule = replace(method.schedule, decay_from=method.schedule.warmup)
-    return replace(method, optimizer=optimizer, schedule=schedule)
+    betas = (0.6, 0.95)  # a fine-tune has so few steps that the usual momentum lags behind
+    optimizer = replace(_PRETRAINED_OPTIMIZER, matrix_lr=matrix_lr, norm_lr=0.01, betas=betas)
+    return replace(method, optimizer=optimizer, schedule=replace(method.schedule, decay_from=0.3))
 
 
 def with_context_extension(

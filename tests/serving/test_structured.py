@@ -173,7 +173,7 @@ def test_an_answer_only_grows_as_it_is_streamed(text, reasoning, content, calls)
 
 def tool_talks():
     rng = random.Random(0)
-    for _ in range(400):
+    for _ in range(2000):  # too many to learn by heart, so the result has to be copied
         animal, home = rng.choice(list(HOMES)), rng.choice(list(HOMES.values()))
         question = exchange(animal, rng.randrange(100))[0]
         call = {"function": {"name": "find", "arguments": {"animal": animal}}}
@@ -198,7 +198,7 @@ def test_the_real_client_parses_and_calls_a_tool_of_a_model_trained_here(tmp_pat
         (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, some)))
     flags = [*QUICK, "--d-model", 64, "--n-layers", 2, "--seq-len", 256, "--rope-scale", 1]
     flags += ["--source", "tools.jsonl", "--source", "cards.jsonl", "--vocab-size", 420]
-    clanker("launch", *flags, "--recipe", "causal", "--steps", 400, cwd=tmp_path).ok()
+    clanker("launch", *flags, "--recipe", "causal", "--steps", 600, cwd=tmp_path).ok()
     with serving(tmp_path / "checkpoints/tiny") as client:
         chat, asked = client.chat.completions, {"model": "", "temperature": 0}
         question = [{"role": "user", "content": "7. Describe the fox."}]
@@ -214,6 +214,10 @@ def test_the_real_client_parses_and_calls_a_tool_of_a_model_trained_here(tmp_pat
             (call,) = each.tool_calls
             assert (call.function.name, call.function.arguments) == ("find", '{"animal": "carp"}')
             assert each.reasoning_content == "I look." and not each.content
-        result = {"role": "tool", "tool_call_id": call.id, "content": "a hive"}
-        answer = chat.create(**asked, messages=[*messages, message, result]).choices[0]
-        assert (answer.message.content, answer.finish_reason) == ("It lives in a hive.", "stop")
+        for home in HOMES.values():
+            result = {"role": "tool", "tool_call_id": call.id, "content": home}
+            answer = chat.create(**asked, messages=[*messages, message, result]).choices[0]
+            assert (answer.message.content, answer.finish_reason) == (
+                f"It lives in {home}.",
+                "stop",
+            )
