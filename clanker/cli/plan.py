@@ -170,9 +170,11 @@ def _on_tpu(planner: _Planner, asked: RecipeOptions) -> tuple[Table, str]:
     plans = [tpu.TpuPlan(**_fields_of(planner.plan(each, _parent(each)))) for each in choices]
     best = best_of(plans)
     assert isinstance(best, tpu.TpuPlan)
-    flags = planner.launcher.free_flags(worthwhile(best), choices[plans.index(best)])
+    flags = planner.launcher.free_flags(cut := worthwhile(best), choices[plans.index(best)])
     table = best.table(hours) | {"sizes": [plan.table(hours) for plan in plans]}
-    return table, tpu.describe_tpu(plans, hours, flags if best.fits else None)
+    data = render.describe_source(best, planner.options.scale, planner.source_tokens)
+    parts = [tpu.describe_tpu(plans, hours), None if planner.meta else data]
+    return table, "\n".join(filter(None, [*parts, tpu.describe_command(best, cut, flags, hours)]))
 
 
 def _fields_of(plan: Plan) -> Table:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from clanker.devices.gpu_specs import CARDS, DEFAULT_GPU, card_named
 from clanker.devices.probe import Gpus, probe
 from clanker.devices.toolchain import warn_of_missing_build_tools
+from clanker.errors import UsageError
 from clanker.hub_client.failures import HubUnavailableError
 from clanker.launch.checks import asked_data, check_values, run_name
 from clanker.launch.data import DataRoot
@@ -34,7 +35,9 @@ def launch(options: LaunchOptions, machine: MachineOptions, started: float) -> i
     # Before the data, which can take long.
     if gpus.count and not gpus.chips and session.compile != "off":
         warn_of_missing_build_tools()
-    card_name = machine.plan_for or ("" if gpus.chips else gpus.name)
+    if gpus.chips and (machine.ranks or 1) > 1:
+        raise UsageError("One process drives all of a TPU's chips, so leave --ranks out.")
+    card_name = machine.plan_for or ("" if gpus.chips and not card_named(gpus.name) else gpus.name)
     request = SessionRequest(
         options=options.train,
         folder=folder,

@@ -6,6 +6,7 @@ from dataclasses import replace
 from clanker.console.log import format_bytes, format_table
 from clanker.data.options import DRAFT_SOURCE
 from clanker.data.stored_options import token_bytes
+from clanker.devices.gpu_specs import TPU_V5E
 from clanker.planning.drafter import PASS_SECONDS, DraftPlan
 from clanker.planning.estimate import (
     ASSUMED_MFU,
@@ -33,7 +34,8 @@ def _basis(plan: Plan) -> str:
         return (
             f"Estimated, at {1 / SHORTEST_STEP_SECONDS:g} steps a second, too small to fill a GPU"
         )
-    return f"Estimated, at {ASSUMED_MFU:.0%} of the GPU's peak speed on web-like documents"
+    device = "TPU" if plan.machine.card is TPU_V5E else "GPU"
+    return f"Estimated, at {ASSUMED_MFU:.0%} of the {device}'s peak speed on web-like documents"
 
 
 def _name(plan: Plan) -> str:
@@ -47,7 +49,7 @@ def short_form(plan: Plan, hours: float, progress: float = 0.0) -> str:
     text = (
         f"{_basis(plan)}: {_name(plan)} ({format_count(plan.parameters)} parameters) on "
         f"{plan.machine} for {plan.budget} sees {format_count(plan.tokens)} tokens, "
-        f"{_rounded(plan.passes)} passes over the data, and the whole run costs "
+        f"{format_ratio(plan.passes)} passes over the data, and the whole run costs "
         f"${plan.dollars(hours):,.2f}. Sessions of {hours:g} h still to go: {sessions}."
     )
     if sessions > 1:
@@ -89,10 +91,10 @@ def as_table(plan: Plan, hours: float) -> Table:
 
 def long_form(plan: Plan, hours: float) -> str:
     table = as_table(plan, hours)
-    data = f"{_rounded(plan.passes)} passes over {format_count(plan.train_tokens)} tokens"
+    data = f"{format_ratio(plan.passes)} passes over {format_count(plan.train_tokens)} tokens"
     if isinstance(plan, DraftPlan):
         data = (
-            f"{_rounded(plan.passes)} passes over {format_count(plan.answered_tokens)} tokens of "
+            f"{format_ratio(plan.passes)} passes over {format_count(plan.answered_tokens)} tokens of "
             f"prompts and answers. Answering takes {plan.answering_hours:.2g} h, at an assumed "
             f"{plan.answering_speed:,.0f} tokens a second ({1000 * PASS_SECONDS:g} ms a pass)"
         )
@@ -108,7 +110,7 @@ def long_form(plan: Plan, hours: float) -> str:
     rows = {
         "Parameters": f"{plan.parameters:,} (exact)",
         "GPU memory": memory if plan.fits else f"{memory}: it does not fit",
-        "Tokens": f"{format_count(plan.tokens)}, {_rounded(plan.tokens / plan.parameters)} per "
+        "Tokens": f"{format_count(plan.tokens)}, {format_ratio(plan.tokens / plan.parameters)} per "
         f"parameter, at {table['tokens_per_second']:,} a second",
         "Data": data,
         "Disk": f"{format_bytes(table['disk_bytes'])} for checkpoints, "
@@ -140,7 +142,11 @@ def comparison(plans: list[Plan], hours: float) -> str:
             notes.append(f"overfits after about {plan.useful_passes:.0f} passes")
         if plan.measured:
             notes.append("measured speed")
-        counts = (format_count(plan.parameters), format_count(plan.tokens), _rounded(plan.passes))
+        counts = (
+            format_count(plan.parameters),
+            format_count(plan.tokens),
+            format_ratio(plan.passes),
+        )
         spent = (_hours(plan), f"${plan.dollars(hours):,.2f}")
         is_meaningful = loss is not None and loss < math.log(plan.vocab_size)
         shown = f"{loss:.2f}" if is_meaningful else ""
@@ -205,7 +211,7 @@ def _hours(plan: Plan) -> str:
     return f"{plan.hours:,.0f}" if plan.hours >= 100 else f"{max(plan.hours, 0.001):.3g}"
 
 
-def _rounded(number: float) -> str:
+def format_ratio(number: float) -> str:
     if number < 0.001:
         return "under 0.001"
     return f"{number:.0f}" if number >= 10 else f"{number:.2g}"

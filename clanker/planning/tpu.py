@@ -1,16 +1,17 @@
 """Plans for the free TPUs of Kaggle and Colab, whose price is a quota of hours."""
 
+import json
 import math
 import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from clanker.console.log import format_table
+from clanker.console.log import format_bytes, format_table
 from clanker.devices.gpu_specs import TPU_V5E
 from clanker.errors import UsageError
 from clanker.planning.estimate import ASSUMED_MFU, Machine, Plan, training_hours
-from clanker.planning.render import as_table, format_count
+from clanker.planning.render import as_table, format_count, format_ratio
 from clanker.recipe.memory import USABLE_SHARE, ChipMemory, Memory
 from clanker.serialization.tables import Table
 
@@ -45,8 +46,7 @@ class TpuPlan(Plan):
         return as_table(self, session_hours) | {"quota_weeks": weeks and round(weeks, 2)}
 
 
-def describe_tpu(plans: Sequence[TpuPlan], hours: float, flags: Sequence[str] | None) -> str:
-    """`flags` are those of the plan to take, if one fits."""
+def describe_tpu(plans: Sequence[TpuPlan], hours: float) -> str:
     first, on_kaggle = plans[0], plans[0].machine.count > 1
     rows = [("Model", "Parameters", "GiB a chip", "Tokens", "Passes", "Sessions", "Weeks", "")]
     for plan in plans:
@@ -58,17 +58,10 @@ def describe_tpu(plans: Sequence[TpuPlan], hours: float, flags: Sequence[str] | 
         if plan.overfits:
             notes.append(f"overfits after about {plan.useful_passes:.0f} passes")
         size = (format_count(plan.parameters), f"{table['memory_bytes'] / 2**30:.1f}")
-        length = (format_count(plan.tokens), f"{plan.passes:.2g}", str(table["sessions"]))
+        length = (format_count(plan.tokens), format_ratio(plan.passes), str(table["sessions"]))
         weeks = f"{math.ceil(10 * table['quota_weeks']) / 10:g}" if on_kaggle else ""
         rows.append((plan.recipe.size, *size, *length, weeks, "; ".join(notes)))
     quota = f"Weeks are of Kaggle's free {KAGGLE_HOURS_A_WEEK} hours."
-    ending = "Nothing fits. Take a smaller --size or --seq-len."
-    if flags is not None:
-        command = ["python", "a100_train.py", "--device", "tpu", *flags, "--hours", f"{hours:g}"]
-        ending = (
-            "Its sessions keep no disk, so it needs a mirror. docs/free_tpu.ipynb runs this:\n"
-            f"  {shlex.join(command)} --hf-repo YOU/NAME"
-        )
     return "\n".join(
         [
             f"{first.budget} on {first.machine}. Estimated, at {ASSUMED_MFU:.0%} of its peak "
@@ -76,6 +69,22 @@ def describe_tpu(plans: Sequence[TpuPlan], hours: float, flags: Sequence[str] | 
             format_table(rows, indent=2),
             f"A chip has {USABLE_SHARE * TPU_V5E.memory_gib:.1f} GiB to use, and a session "
             f"{hours:g} h. {quota if on_kaggle else 'Colab states no quota.'}",
-            ending,
         ]
     )
+
+
+def describe_command(plan: Plan, cut: Plan, flags: Sequence[str], hours: float) -> str:
+    """`flags` are those of `cut`, which is `plan` with no more budget than is of use."""
+    if not plan.fits:
+        return "Nothing fits. Take a smaller --size or --seq-len."
+    table, options = as_table(cut, hours), ["--device", "tpu", *flags]
+    command = ["python", "a100_train.py", *options, "--hours", f"{hours:g}", "--mirror-data"]
+    lines = [
+        f"Its sessions keep no disk, so it needs a mirror: {format_bytes(table['mirror_bytes'])} "
+        f"at most, and {format_bytes(table['data_bytes'])} for the tokens.",
+        f"  {shlex.join(command)} --hf-repo YOU/NAME",
+        f"In docs/free_tpu.ipynb, that is OPTIONS = {json.dumps(options)}",
+    ]
+    if cut.budget != plan.budget:
+        lines.insert(0, f"More would overfit, so the command is cut to {cut.budget}.")
+    return "\n".join(lines)

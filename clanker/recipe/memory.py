@@ -131,6 +131,11 @@ class ChipMemory(Memory):
         tables = (1 if shape.tie_embeddings else 2) * 8 * self.vocab_size * shape.d_model
         return (super().resident() + gradient) // self.chips + tables
 
+    def _kept_per_token(self) -> int:
+        """By a count of its traced step, JAX keeps more of each norm in fp32 than torch does."""
+        more = 0 if self.compiled else 20 * self.recipe.model.d_model * self._streams
+        return super()._kept_per_token() + more
+
     def _at_head(self, tokens: int) -> int:
         logits = 12 * self.vocab_size * _HEAD_CHUNK_ROWS
         return logits + self._streams * 16 * self.recipe.model.d_model * tokens

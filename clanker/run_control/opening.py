@@ -11,6 +11,7 @@ from pathlib import Path
 
 from clanker.console.log import log
 from clanker.data.folder import DataFolder
+from clanker.devices.gpu_specs import TPU_V5E, card_named
 from clanker.devices.probe import choose_device
 from clanker.errors import UsageError, require_extra
 from clanker.export.engines import engine_warning
@@ -28,7 +29,7 @@ from clanker.recipe.flops import state_bytes
 from clanker.recipe.resolve import asks_for_drafter, check_agrees, find_size, new_recipe
 from clanker.recipe.schema import Recipe
 from clanker.recipe.step_size import check_epochs, follows_data
-from clanker.recipe.xla_support import check_trains_on_xla
+from clanker.recipe.xla_support import check_fits_chips, check_trains_on_xla
 from clanker.run_control.fitting import fitted_to
 from clanker.run_control.given_data import check_data
 from clanker.run_control.health import given_up_message
@@ -88,6 +89,8 @@ def open_run(request: SessionRequest, ranks: int = 1) -> OpenRun:
         if will_train and not request.prepare_only:
             _check_device(request, plan.recipe)
         estimate, data = request.data.estimate(plan), None
+        if will_train and (chip := card_named(request.gpus.name)) is TPU_V5E:
+            check_fits_chips(plan.recipe, estimate.vocab_size, ranks, chip.memory_gib)
         record, deadline = history.record, request.deadline
         max_dollars = request.max_dollars or (record.max_dollars if record else None)
         waits_for_data = plan.budget.awaits_data or (

@@ -16,7 +16,7 @@ from clanker.recipe.resolve import new_recipe
 from clanker.recipe.xla_support import check_trains_on_xla
 from clanker.run_folder.metrics import of_kind, read_metrics
 from clanker.run_folder.run import RunFolder
-from tests.support.commands import ROOT, before_call, clanker, clean_environment
+from tests.support.commands import ROOT, SHAPE, before_call, clanker, clean_environment
 from tests.support.runs import assert_close_weights, logged, status
 
 
@@ -146,3 +146,28 @@ def test_plan_says_what_fits_and_how_many_weeks_it_takes():
     assert "--device tpu --size base" in clanker("plan", "--gpu", "TPU-v5e-1").ok().out
     clanker("plan", "--gpu", "TPU-v4").refused("TPU-v5e-8")
     clanker("plan", "--gpu", "TPU-v5e-8", "--dollars", 5).refused("--budget-hours")
+
+
+def test_a_tpu_refuses_what_cannot_fit_or_would_waste_its_quota(corpus, tmp_path):
+    def on_tpu(chips, *flags):
+        found = f"probe.Gpus(1, 'TPU v5 lite', chips={chips})"
+        hook = "from clanker.devices import probe; from clanker.launch import launcher\n"
+        hook += f"launcher.probe = lambda asked: {found}"
+        return clanker("launch", "--source", corpus, *flags, cwd=tmp_path, hook=hook)
+
+    on_tpu(1, "--size", "08b").refused("GiB of each chip", "TPU-v5e-1")
+    on_tpu(8, "--ranks", 2).refused("leave --ranks out")
+    assert not (tmp_path / "data").exists()
+    small = [*SHAPE, "--size", "base", "--vocab-size", 300]
+    on_tpu(8, *small).refused("of the TPU's peak", "would pass over this data")
+
+
+@pytest.mark.slow
+def test_a_step_that_finds_no_room_when_it_first_runs_is_recomputed(train, run, tmp_path):
+    full = "raise module.jax.errors.JaxRuntimeError('RESOURCE_EXHAUSTED: hbm')"
+    body = f"if calls == 1: args[0]._state = None; {full}"
+    hook = before_call("clanker.training.engines.xla.engine:XlaEngine._run", body)
+    train = [*train, "--recipe", "plain", "--steps", 3]
+    assert "with recomputation" in on_chips(4, *train, hook=hook).ok().err
+    clanker(*train, "--ckpt-dir", twin := tmp_path / "twin").ok()
+    assert dict(logged(run)) == pytest.approx(dict(logged(twin)), rel=1e-4)

@@ -6,6 +6,7 @@ Nothing else reads it, unless no step has been taken since.
 
 import math
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -65,6 +66,7 @@ class XlaEngine:
         self._fits: dict[tuple[int, int], MicroBatching] = {}
         self.steps: dict[StepPlan, Any] = {}  # compiled
         self._scorings: dict[PackShape, Any] = {}
+        self._told_idle: set[int] = set()
         self.fallbacks: dict[str, str] = {}
 
     @property
@@ -78,8 +80,7 @@ class XlaEngine:
 
     def load(self, checkpoint: Checkpoint | None, parent: ModelFiles | None) -> None:
         self._host.load(checkpoint, parent)
-        self._state = State({}, {}, {})  # so that the chips never hold two
-        self._state, self._host_is_current = self._programs.placement.send(), True
+        self._send()
 
     def synchronize(self) -> None:
         """There is one rank."""
@@ -94,8 +95,8 @@ class XlaEngine:
         return Runner(self._host.network, Kernels()) if self._host_is_current else None
 
     def rehearse(self, batch: Batch, shape: StepShape) -> MicroBatching:
-        """Compile, with less at once while memory runs out. Then check attention, and score."""
-        while not self._compiles(self._plan(batch, shape)):
+        """Try a step, with less at once while memory runs out. Then check attention, and score."""
+        while not self._runs(batch, shape):
             fit = self._fit(shape)
             if fit.recompute and fit.rows == 1:
                 raise ClankerError(
@@ -108,12 +109,12 @@ class XlaEngine:
         self._check_attention(self._packs(batch, plan.shape, self._edges(shape)), plan.shape)
         self.loss(batch, shape)
         if plan.recompute:
-            self.fallbacks["recompute"] = (
-                f"a row of {shape.row_len:,} tokens does not fit otherwise"
-            )
-            if self._kernels.recompute:
-                self.fallbacks["recompute"] = "--recompute asks for it"
-        if (places := plan.micro_batches * chips * fit.rows) > shape.rows:
+            needed = f"a row of {shape.row_len:,} tokens does not fit otherwise"
+            asked = "--recompute asks for it" if self._kernels.recompute else None
+            self.fallbacks["recompute"] = asked or needed
+        places = plan.micro_batches * chips * fit.rows
+        if places > shape.rows and shape.rows not in self._told_idle:
+            self._told_idle.add(shape.rows)
             log.warning(
                 "A step of %s leaves %s of the %s idle. A run keeps its batch, and a new one's "
                 "default fills them.",
@@ -126,11 +127,9 @@ class XlaEngine:
         if (plan := self._plan(batch, shape)) not in self.steps:
             self.rehearse(batch, shape)
             plan = self._plan(batch, shape)
-        put, self._host_is_current = self._programs.put, False
-        packs = put(self._packs(batch, plan.shape, self._edges(shape)), BY_CHIP)
-        numbers = put((np.float32(lr_scale), np.float32(updates_before + 1)), EVERYWHERE)
-        self._state, loss, norm = self.steps[plan](self._state, self._rotations, packs, *numbers)
-        return Outcome(float(loss), float(norm))
+        self._host_is_current = False
+        packs = self._packs(batch, plan.shape, self._edges(shape))
+        return self._run(self.steps[plan], packs, lr_scale, updates_before)
 
     def loss(self, batch: Batch, shape: StepShape) -> float:
         pack_shape = self._plan(batch, shape).shape
@@ -176,16 +175,36 @@ class XlaEngine:
     def _packs(self, batch: Batch, shape: PackShape, edges: Edges) -> Pack:
         return shape.packs_of(batch, edges, len(self._devices), self._host.network.config.mask_id)
 
-    def _compiles(self, plan: StepPlan) -> bool:
-        """False if the compiler finds that the step does not fit."""
-        if plan not in self.steps:
-            try:
-                self.steps[plan] = self._programs.step(plan).compile()
-            except jax.errors.JaxRuntimeError as error:
-                if "RESOURCE_EXHAUSTED" not in str(error):
-                    raise
-                log.warning("The step does not fit (%s). Trying less at once.", summary_of(error))
-        return plan in self.steps
+    def _run(self, step: Any, packs: Pack, lr_scale: float, updates_before: int) -> Outcome:
+        put = self._programs.put
+        numbers = put((np.float32(lr_scale), np.float32(updates_before + 1)), EVERYWHERE)
+        self._state, loss, norm = step(self._state, self._rotations, put(packs, BY_CHIP), *numbers)
+        return Outcome(float(loss), float(norm))
+
+    def _runs(self, batch: Batch, shape: StepShape) -> bool:
+        """Compile and take a step whose loss is NaN, which changes nothing. False if too large."""
+        if (plan := self._plan(batch, shape)) in self.steps:
+            return True
+        log.info("Compiling a step of rows of %s tokens.", f"{shape.row_len:,}")
+        packs = self._packs(batch, plan.shape, self._edges(shape))
+        try:
+            step = self._programs.step(plan).compile()
+            self._run(step, packs._replace(weights=packs.weights * np.nan), 0.0, 0)
+        except jax.errors.JaxRuntimeError as error:
+            is_kernels_own = re.search(r"\b[sv]mem\b", summary_of(error), re.IGNORECASE)
+            if "RESOURCE_EXHAUSTED" not in str(error) or is_kernels_own:
+                raise
+            if not self._host_is_current:  # the step may have used the state up
+                raise
+            log.warning("The step does not fit (%s). Trying less at once.", summary_of(error))
+            self._send()
+            return False
+        self.steps[plan] = step
+        return True
+
+    def _send(self) -> None:
+        self._state = State({}, {}, {})  # so that the chips never hold two
+        self._state, self._host_is_current = self._programs.placement.send(), True
 
     def _losses(self, packs: Pack, shape: PackShape) -> np.ndarray:
         if shape not in self._scorings:

@@ -60,7 +60,8 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "pow": operator.pow,
     "roll": lambda x, shifts, axes: jnp.roll(x, tuple(shifts), tuple(axes)),
     "rsqrt": jax.lax.rsqrt,
-    "silu": lambda x: jax.nn.silu(x.astype(jnp.float32)),
+    # Recomputed, since its backward pass would otherwise keep three arrays in fp32.
+    "silu": jax.checkpoint(lambda x: jax.nn.silu(x.astype(jnp.float32)), prevent_cse=False),
     "t": jnp.transpose,
     "transpose": jnp.swapaxes,
 }

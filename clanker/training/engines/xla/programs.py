@@ -57,13 +57,10 @@ class Programs:
         self.placement = Placement(dict(network.named_parameters()), optimizer.state, mesh)
         rates = {stacked_name(name): rate for name, rate in optimizer.rates.items()}
         self._update = Update(recipe.optimizer, rates, self.placement.rows, kernels.dtype)
-        self._positions = (
-            max(
-                int(recipe.step_shape(stage).row_len * stage.stretch)
-                + (stage.kind.block_len(stage) or 0)
-                for stage in recipe.stages
-            )
-            + 1
+        self._positions = 1 + max(
+            int(recipe.step_shape(stage).row_len * stage.stretch)
+            + (stage.kind.block_len(stage) or 0)
+            for stage in recipe.stages
         )
 
     def rotations(self) -> Rotations:
