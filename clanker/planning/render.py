@@ -94,8 +94,8 @@ def long_form(plan: Plan, hours: float) -> str:
     data = f"{format_ratio(plan.passes)} passes over {format_count(plan.train_tokens)} tokens"
     if isinstance(plan, DraftPlan):
         data = (
-            f"{format_ratio(plan.passes)} passes over {format_count(plan.answered_tokens)} tokens of "
-            f"prompts and answers. Answering takes {plan.answering_hours:.2g} h, at an assumed "
+            f"{format_ratio(plan.passes)} passes over {format_count(plan.answered_tokens)} tokens"
+            f" of prompts and answers. Answering takes {plan.answering_hours:.2g} h, at an assumed "
             f"{plan.answering_speed:,.0f} tokens a second ({1000 * PASS_SECONDS:g} ms a pass)"
         )
     elif plan.passes > 1:

@@ -159,7 +159,7 @@ def test_a_tpu_refuses_what_cannot_fit_or_would_waste_its_quota(corpus, tmp_path
     on_tpu(8, "--ranks", 2).refused("leave --ranks out")
     assert not (tmp_path / "data").exists()
     small = [*SHAPE, "--size", "base", "--vocab-size", 300]
-    on_tpu(8, *small).refused("of the TPU's peak", "would pass over this data")
+    on_tpu(8, *small).refused("on 8 x TPU-v5e", "would pass over this data")
 
 
 @pytest.mark.slow
