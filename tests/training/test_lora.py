@@ -198,7 +198,8 @@ def test_smollm2_learns_a_name_from_64_conversations(tmp_path):
     online = {k: v for k, v in os.environ.items() if k.startswith("HF_")} | {"HF_HUB_OFFLINE": "0"}
     flags = ["--size", "tiny", "--init-from", "HuggingFaceTB/SmolLM2-135M-Instruct"]
     flags += ["--recipe", "blocks", "--lora-rank", 8, "--epochs", 2, "--source", "names.jsonl"]
-    Command("launch", *flags, cwd=tmp_path, env=online).wait(1500).ok()
+    said = Command("launch", *flags, cwd=tmp_path, env=online).wait(1500).ok().out
+    assert "forgotten much of how to answer" in said
     run = tmp_path / "checkpoints/tiny"
     assert sum(path.stat().st_size for path in max(run.glob("step-*")).iterdir()) < 100e6
     clanker("export", run, "--out", out := tmp_path / "out", env=online).ok()
