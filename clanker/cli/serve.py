@@ -37,7 +37,5 @@ def command(
 
         model = LoadedModel(files, device.device, device.compiled)
         service, address = Service(model, sampling, capacity), server.address_of(listener)
-        print(
-            f"Serving {service.name} at {address}/v1 and, for a browser, at {address}/", flush=True
-        )
+        print(f"Serving {service.name} at {address}/v1\nIts page is at {address}/", flush=True)
         server.serve(service, listener, options)
