@@ -76,10 +76,13 @@ class SmallDisk:
             f"os.chdir(here); tempfile.tempdir = os.environ['TMPDIR'] = '{path}/tmp'\n"
         )
 
-    def fill(self):
-        with contextlib.suppress(OSError), (self.outside / "filler").open("ab", 0) as file:
+    def fill(self, spare_bytes=0):
+        filler = self.outside / "filler"
+        with contextlib.suppress(OSError), filler.open("ab", 0) as file:
             while True:
                 file.write(bytes(1 << 16))
+        if spare_bytes:
+            os.truncate(filler, filler.stat().st_size - spare_bytes)
 
     def free(self):
         (self.outside / "filler").unlink(missing_ok=True)

@@ -126,9 +126,8 @@ def test_a_full_disk_gives_up_an_older_checkpoint_and_trains_on(train, disk, tmp
         clanker(*train, "--stop-at-step", stop, hook=disk.hook).ok()
     command = Command(*train, "--stop-at-step", 8, hook=disk.hook + gate_at(2, tmp_path / "gate"))
     command.until(lambda: last_step(run) == 5)
-    disk.fill()
+    disk.fill(spare_bytes=2**15)  # for the logs to grow, and for a longer manifest
     (tmp_path / "gate").touch()
-    (run / "recipe.toml").unlink()  # a page, in case the new manifest is longer than the old one
     assert "The disk is full" in command.wait().ok().err
     assert steps_on_disk(run) == [4, 8]
 
