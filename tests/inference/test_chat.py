@@ -1,6 +1,7 @@
 """Talking to a model that was trained from scratch on conversations."""
 
 import json
+import shutil
 
 import pytest
 
@@ -115,10 +116,9 @@ def test_tasks_honour_the_chat_template_and_either_token_limit(chat_run, tmp_pat
     }
     for name, task in tasks.items():
         (tmp_path / f"{name}.yaml").write_text(json.dumps({"task": name, **shared, **task}))
+    run = shutil.copytree(chat_run, tmp_path / "run")  # since it keeps the scores
     flags = ["--tasks", ",".join(tasks), "--task-dir", tmp_path, "--chat", "--json"]
-    results = clanker("eval", chat_run, *flags, env={"HF_HOME": str(tmp_path / "home")}).json()[
-        "tasks"
-    ]
+    results = clanker("eval", run, *flags, env={"HF_HOME": str(tmp_path / "home")}).json()["tasks"]
     scores = (
         results["whole"]["exact_match"],
         results["cut"]["exact_match"],
