@@ -1,6 +1,5 @@
 import itertools
 import json
-import re
 import shutil
 from types import SimpleNamespace
 
@@ -220,8 +219,8 @@ def test_the_smoke_runs_speed_is_kept_for_the_plan(corpus, tmp_path):
 def test_a_budget_that_would_overfit_is_cut_in_the_command_and_that_is_said(data):
     flags = ["--size", "base", "--dollars", 20, "--gpu", "4090", "--data-dir", data]
     said = clanker("plan", *flags).ok().out
-    passes = re.search(r"overfit after about (\d+)", said)[1]
-    assert f"cut to {passes} epochs" in said and f"--epochs {passes} " in said
+    assert "overfit after about 17" in said and "cut to 17 epochs" in said
+    assert "--epochs 17 " in said
     assert "would be wasted" in clanker("plan", "--size", "base", "--scale", 0.01).ok().out
 
 

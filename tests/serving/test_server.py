@@ -241,7 +241,7 @@ def test_min_p_leaves_only_tokens_near_the_likeliest(client):
         reply = ask(client, temperature=2, top_p=1, n=64, seed=1, extra_body={"min_p": min_p})
         return {choice.message.content for choice in reply.choices}
 
-    assert texts(1) == {ANSWER["content"]} and len(texts(0)) > 1
+    assert texts(1) == {ANSWER["content"]} and len(texts(0)) > 4
 
 
 def test_a_request_sets_the_steps_of_a_block(client):
