@@ -1,7 +1,7 @@
 """General English text on which a run is held against its parent, to show what it has forgotten.
 
-A language model wrote these texts for that purpose, so they are in nobody's training data. They
-must not change, since a parent and its run may be scored by different releases.
+A language model wrote the passages for that purpose, so they are in nobody's training data. Nothing
+here may change, since a parent and its run may be scored by different releases.
 """
 
 PASSAGES = (
