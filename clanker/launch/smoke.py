@@ -42,7 +42,7 @@ def run_smoke(options: LaunchOptions, machine: MachineOptions) -> int:
         options.train, budget=BudgetOptions(steps=_STEPS), mirror=MirrorOptions(NO_MIRROR)
     )
     machine = replace(machine, smoke=None, runs_root=scratch.path.parent)
-    cache = folder.path.absolute().parent / ".cache"  # the real run's, which then compiles less
+    cache = folder.compile_cache()  # the real run's, which then compiles less
     caches = {"TORCHINDUCTOR_CACHE_DIR": cache / "inductor", "TRITON_CACHE_DIR": cache / "triton"}
     caches["JAX_COMPILATION_CACHE_DIR"] = cache / "jax"
     env = {name: os.environ.get(name, str(path)) for name, path in caches.items()}

@@ -135,6 +135,10 @@ class RunFolder:
         with suppress(OSError):
             (self.path / FAILURE_FILE).write_text(redact(str(error)), encoding="utf-8")
 
+    def compile_cache(self) -> Path:
+        """Where compiled code is kept. The runs beside this one share it."""
+        return self.path.absolute().parent / ".cache"
+
     def record(self) -> RunRecord | None:
         """None if no run was started here. A checkpoint stands in for a lost run.json."""
         try:

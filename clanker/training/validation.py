@@ -128,8 +128,10 @@ class Validator:
         for start in [*starts[:: max(len(starts) // _PROMPTS, 1)], *starts]:
             given = int(np.argmax(spans.scored[start:]))  # of plain text, at most its start token
             ids = spans.tokens[start : start + (given if given > 1 else _PROMPT_TOKENS)].tolist()
-            if ids not in prompts and len(prompts) < _PROMPTS:
+            if ids not in prompts:
                 prompts.append(ids)
+            if len(prompts) == _PROMPTS:
+                break
         texts = self._write(stage, prompts, SamplingOptions("ancestral", steps=_SAMPLE_TOKENS // 2))
         self.seconds = (self.seconds or 0) + time.monotonic() - began
         pairs = zip(prompts, texts, strict=False)

@@ -248,7 +248,7 @@ def build_engine(
     precision, reason = kernel_choice.choose_precision(major, options.precision)
     compiled = options.compile == "on" or (options.compile is None and device.type == "cuda")
     if compiled:  # beside the runs, so that the next session finds it
-        kernel_choice.keep_compiled_code_in(run.folder.path.absolute().parent / ".cache")
+        kernel_choice.keep_compiled_code_in(run.folder.compile_cache())
     wanted = kernel_choice.fastest_kernels(major, precision, compiled)
     check = KernelCheck(config, device)
     kernels = replace(check.available(wanted, major), recompute=bool(options.recompute))

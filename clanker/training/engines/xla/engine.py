@@ -231,7 +231,7 @@ def build_xla_engine(run: OpenRun, options: SessionOptions) -> XlaEngine:
     meta, devices = run.record.data, jax.local_devices()
     is_tpu = devices[0].platform == "tpu"
     if is_tpu and "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        cache = run.folder.path.absolute().parent / ".cache/jax"
+        cache = run.folder.compile_cache() / "jax"
         jax.config.update("jax_compilation_cache_dir", str(cache))
     precision = options.precision or ("bf16" if is_tpu else "fp32")
     kernels = Kernels(kernel_choice.DTYPES[precision], recompute=bool(options.recompute))
